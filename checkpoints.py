@@ -1,0 +1,99 @@
+"""A run's files: the checkpoint format, the folder's name, and whether a folder is this run's.
+
+docs/training.md describes the format. Whatever changes here, every earlier format must still load.
+"""
+
+import io
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from plumbing import InputError, atomic, digest, flag_name
+
+FORMAT = 1
+FREE_SETTINGS = {"out", "cache", "device", "precision", "save_every"}  # may change on resume
+
+Checkpoint = dict[str, Any]
+
+
+def save(checkpoint: Checkpoint, path: Path) -> None:
+    buffer = io.BytesIO()  # given the file, torch.save reports a full disk as a position mismatch
+    torch.save(on_cpu({"format": FORMAT, **checkpoint}), buffer)
+    with atomic(path) as partial, open(partial, "wb") as file:
+        file.write(buffer.getbuffer())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def on_cpu(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: on_cpu(item) for key, item in value.items()}
+    return value.cpu() if isinstance(value, torch.Tensor) else value
+
+
+def load(path: str | Path) -> Checkpoint:
+    """Tensors and built-ins only: opening a stranger's file runs none of their code."""
+    if Path(path).is_dir():
+        raise InputError(f"{path} is a folder; give a checkpoint, such as {Path(path, 'final.pt')}")
+    with open(path, "rb") as file:
+        try:
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # torch raises a dozen kinds, depending on the bytes it meets
+            raise InputError(f"{path} is not a checkpoint, or is damaged") from error
+    needed = {"format", "method", "config", "step", "epoch", "pool", "encoder"}
+    if not isinstance(checkpoint, dict) or not needed <= checkpoint.keys():
+        raise InputError(f"{path} is a torch file, but not a checkpoint of this project")
+    if checkpoint["format"] != FORMAT:
+        raise InputError(f"{path} has format {checkpoint['format']}; this version reads {FORMAT}")
+    return checkpoint
+
+
+def binding_settings(cfg: Any) -> dict[str, Any]:
+    """The settings that make one run differ from another. WSD's epochs only say when to stop."""
+    free = FREE_SETTINGS | ({"epochs"} if cfg.schedule == "wsd" else set())
+    return {name: value for name, value in asdict(cfg).items() if name not in free}
+
+
+def default_folder(method: str, cfg: Any) -> Path:
+    """Such as runs/barlow_n4000_seed43_lr-0.001."""
+    parts, defaults = [method, f"n{cfg.n}", f"seed{cfg.seed}"], asdict(type(cfg)())
+    for name, value in binding_settings(cfg).items():
+        if name not in ("n", "seed") and value != defaults[name]:
+            value = Path(value).resolve().stem if name in ("data", "monitor") else value
+            parts.append(re.sub(r"[^\w.-]+", "-", f"{flag_name(name)[2:]}-{value}"))
+    name = "_".join(parts)
+    return Path("runs", name if len(name) < 150 else f"{name[:130]}_{digest(name)}")
+
+
+def resume(folder: Path, method: str, cfg: Any, fingerprint: int) -> Checkpoint | None:
+    """The checkpoint to go on from, or None for a new run. Another run's folder is refused."""
+    if not (folder / "last.pt").exists():
+        if any(folder.glob("*.pt")) or (folder / "log.csv").exists():
+            raise InputError(f"{folder} holds results but no last.pt; choose another --out")
+        return None
+    saved = load(folder / "last.pt")
+    if "optimizer" not in saved:
+        raise InputError(f"{folder / 'last.pt'} has no optimiser state, so it cannot be resumed")
+    before = asdict(type(cfg)()) | saved["config"]  # a flag newer than the run was at its default
+    changed = [name for name, value in binding_settings(cfg).items() if value != before[name]]
+    past_main = saved["state"]["stage"] != "main"
+    if cfg.epochs < before["epochs"] and (past_main or cfg.epochs < saved["epoch"]):
+        changed.append("epochs")
+    differences = [
+        f"{flag_name(name)} {before[name]}, not {getattr(cfg, name)}"
+        for name in dict.fromkeys(changed)
+        if name != "data"  # the images may move, as long as the fingerprint stays
+    ]
+    if saved["method"] != method:
+        differences = [f"{saved['method']}, not {method}"]
+    elif not differences and saved["fingerprint"] != fingerprint:
+        differences = [f"other images (--data {before['data']}) than {cfg.data} now holds"]
+    if differences:
+        raise InputError(f"{folder} was made with {'; '.join(differences)}. Choose another --out")
+    for leftover in folder.glob("*.pt.*.partial"):  # from a kill during a save
+        leftover.unlink()
+    return load(folder / "stable.pt") if past_main and cfg.epochs > before["epochs"] else saved

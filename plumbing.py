@@ -1,0 +1,119 @@
+"""What any command-line program needs: flags, one-line errors, progress bars and safe writes.
+
+Nothing here is about self-supervised learning.
+"""
+
+import argparse
+import csv
+import hashlib
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import field, fields, is_dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_type_hints
+
+from tqdm import tqdm
+
+
+class InputError(Exception):
+    """A mistake in the user's flags or files. Its message is one line."""
+
+
+def flag(default: Any, help: str, **valid: Any) -> Any:
+    """A dataclass field that is also a flag. `least` and `most`, or `choices`, limit it."""
+    return field(default=default, metadata={"help": help, **valid})
+
+
+Settings = TypeVar("Settings")
+
+
+def parse(config: type[Settings], argv: list[str] | None = None) -> Settings:
+    """Read a Config from the command line: the field `batch_size` is the flag --batch-size."""
+    summary = (sys.modules[config.__module__].__doc__ or "").partition("\n")[0]
+    parser, types = Parser(description=summary), get_type_hints(config)
+    # A subclass that only overrides a default keeps the help and the limits of its parent.
+    family: list[Any] = [parent for parent in reversed(config.__mro__) if is_dataclass(parent)]
+    described = {f.name: f.metadata for parent in family for f in fields(parent) if f.metadata}
+    for f in fields(family[-1]):
+        about = described.get(f.name, {})
+        kind = (get_args(types[f.name]) or [types[f.name]])[0]  # `int | None` is read as int
+        options: dict[str, Any] = {"type": kind, "choices": about.get("choices")}
+        if kind is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif "least" in about:
+            options["type"] = bounded(kind, about["least"], about.get("most", math.inf))
+        text = about.get("help", "") + ("" if f.default is None else f" (default: {f.default})")
+        parser.add_argument(
+            flag_name(f.name), default=f.default, help=text.replace("%", "%%"), **options
+        )
+    return config(**vars(parser.parse_args(argv)))
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> Any:
+        raise InputError(message)  # one line, without argparse's page of usage
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def bounded(kind: Any, least: float, most: float = math.inf) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not least <= kind(text) <= most:
+            valid = f"{least} or more" if most == math.inf else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"must be {valid}, not {text}")
+        return kind(text)
+
+    number.__name__ = kind.__name__  # argparse's "invalid int value"
+    return number
+
+
+def launch(main: Callable[[], object]) -> None:
+    """Run a script. What the user can put right ends in one line and a non-zero exit."""
+    try:
+        main()
+    except (InputError, OSError, FloatingPointError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("interrupted; what was saved is kept", file=sys.stderr)
+        sys.exit(130)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Write to the yielded path, which then becomes `path`. A kill never leaves half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def note(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def progress(items: Iterable[Any] | None, title: str, leave: bool = False, **options: Any) -> Any:
+    """A progress bar, which redraws rarely when it goes to a file."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(items, title, leave=leave, mininterval=interval, maxinterval=60, **options)
+
+
+def digest(*parts: object) -> str:
+    """A short name for some values, the same in every process."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def write_csv(path: Path, rows: list[dict[str, Any]], columns: Sequence[str] = ()) -> None:
+    """`columns` first, then any others that the rows have. A missing value is an empty cell."""
+    names = dict.fromkeys([*columns, *(name for row in rows for name in row)])
+    with atomic(path) as partial, open(partial, "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(names), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)

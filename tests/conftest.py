@@ -1,0 +1,35 @@
+import functools
+import itertools
+import os
+
+import pytest
+import torch
+from helpers import train
+
+import prepare
+
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing lightly calls its maker's server
+torch.set_num_threads(1)  # the tensors here are too small for a second thread to pay
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Every test is seeded, and runs in its own empty folder."""
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """A folder of four classes, with 10 images of each in train/, val/ and test/."""
+    root = tmp_path_factory.mktemp("toy") / "pictures"
+    for split, label, i in itertools.product(("train", "val", "test"), range(4), range(10)):
+        (root / split / f"class{label}").mkdir(parents=True, exist_ok=True)
+        prepare.draw_shapes(f"{split}{i}{label}").save(root / split / f"class{label}/{i}.png")
+    return root
+
+
+@pytest.fixture(scope="session")
+def finished(data):
+    """method -> the folder of its unbroken toy run. Tests must not change it."""
+    return functools.cache(lambda method: train(data, data.parent / method, method=method))

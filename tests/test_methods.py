@@ -1,0 +1,112 @@
+"""What holds for every method script. helpers.METHODS finds them."""
+
+import ast
+import importlib
+import multiprocessing
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    METHODS,
+    ROOT,
+    assert_identical,
+    assert_same_run,
+    read_csv,
+    train,
+    train_until_killed,
+)
+
+import common
+import probe
+
+pytestmark = pytest.mark.parametrize("method", METHODS)
+
+
+@pytest.fixture(scope="module")
+def processes():
+    if sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])  # saves 5 s a process
+    return multiprocessing.get_context("forkserver")
+
+
+@pytest.mark.parametrize("when", ["warmup", "stable", "save", "cooldown"])
+def test_a_killed_run_ends_like_an_unbroken_one(method, when, data, finished, processes, capsys):
+    unbroken, out = finished(method), Path("run").resolve()
+    child = processes.Process(target=train_until_killed, args=(data, out, method, when))
+    child.start()
+    child.join()
+    assert child.exitcode == 9 and not (out / "final.pt").exists()
+    assert any(out.glob("*.partial")) == (when == "save")
+    step = torch.load(out / "last.pt")["step"]
+    train(data, out, method=method)
+    assert step > 0 and f"resuming from step {step}" in capsys.readouterr().err
+    assert_same_run(out, unbroken)
+
+
+def test_files_keep_the_contract(method, finished):
+    run = finished(method)
+    snapshots = sorted(path.name for path in run.glob("epoch_*"))
+    assert snapshots == ["epoch_0000.pt", "epoch_0002.pt", "epoch_0004.pt"]
+    final, log = torch.load(run / "final.pt"), read_csv(run / "log.csv")
+    assert (final["format"], final["method"], final["config"]["n"]) == (1, method, 16)
+    assert (final["step"], final["epoch"]) == (int(log[-1]["step"]), int(log[-1]["epoch"]))
+    assert ",".join(log[0]).startswith("step,epoch,phase,lr,loss,knn,effective_rank,seconds")
+    assert [(row["step"], row["phase"]) for row in log[:6:2]] == [
+        ("0", "warmup"),
+        ("4", "warmup"),
+        ("8", "stable"),
+    ]
+    assert log[0]["loss"] == "" and all(float(row["grad_norm"]) > 0 for row in log[1:])
+
+
+def test_encoder_loads_into_timm(method, finished):
+    timm = pytest.importorskip("timm.models.vision_transformer")
+    final = torch.load(finished(method) / "final.pt")
+    theirs = timm.VisionTransformer(
+        **{"img_size": 32, "patch_size": 8, "embed_dim": 64, "depth": 4, "num_heads": 2},
+        **{"num_classes": 0, "fc_norm": False, "class_token": "cls_token" in final["encoder"]},
+        global_pool={"cls": "token", "mean": "avg"}[final["pool"]],
+    )
+    theirs.load_state_dict(final["encoder"], strict=True)
+    images = torch.randn(3, 3, 32, 32)
+    torch.testing.assert_close(
+        common.load_encoder(final)(images), theirs(images), atol=1e-4, rtol=0
+    )
+
+
+def test_probe_reads_the_checkpoint(method, data, finished):
+    path = finished(method) / "final.pt"
+    probe.main([str(path), "--data", str(data), "--out", "scores.csv"])
+    (row,) = read_csv("scores.csv")
+    assert (row["method"], row["n"], row["pool"]) == (method, "16", torch.load(path)["pool"])
+
+
+def test_monitoring_does_not_disturb_training(method, data, finished):
+    quiet = train(data, flags="--eval-every 0 --min-cooldown-steps 0", method=method)
+    assert_identical(*(torch.load(run / "stable.pt")["model"] for run in (quiet, finished(method))))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_trains_in_half_precision(method, precision, data, finished):
+    flags = f"--precision {precision} --epochs 1 --eval-every 0 --min-cooldown-steps 0"
+    half, full = train(data, flags=flags, method=method), finished(method)
+    losses = [float(read_csv(run / "log.csv")[1]["loss"]) for run in (half, full)]
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.1)
+
+
+def test_a_step_stays_on_its_device_and_never_reads_a_value(method):
+    """A meta tensor has no values and mixes with no CPU tensor, so either mistake raises."""
+    script = importlib.import_module(method)
+    model = script.Model(script.Config(arch="micro")).to("meta")
+    views = model.views(torch.empty(4, 3, 64, 64, device="meta"))
+    assert all(view.is_meta for view in views)
+
+
+def test_imports_only_common(method):
+    tree = ast.parse((ROOT / f"{method}.py").read_text("utf-8"))
+    names = {a.name for node in ast.walk(tree) if isinstance(node, ast.Import) for a in node.names}
+    names |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    assert {name.split(".")[0] for name in names} - sys.stdlib_module_names == {"common", "torch"}
