@@ -64,7 +64,9 @@ def default_folder(method: str, cfg: Any) -> Path:
     for name, value in binding_settings(cfg).items():
         if name not in ("n", "seed") and value != defaults[name]:
             value = Path(value).resolve().stem if name in ("data", "monitor") else value
-            parts.append(re.sub(r"[^\w.-]+", "-", f"{flag_name(name)[2:]}-{value}"))
+            parts.append(
+                re.sub(r"[^\w.-]+", "-", f"{flag_name(name)} {value}").replace("--", "-").strip("-")
+            )
     name = "_".join(parts)
     return Path("runs", name if len(name) < 150 else f"{name[:130]}_{digest(name)}")
 

@@ -9,11 +9,11 @@ import hashlib
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import field, fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_type_hints
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from tqdm import tqdm
 
@@ -38,18 +38,23 @@ def parse(config: type[Settings], argv: list[str] | None = None) -> Settings:
     family: list[Any] = [parent for parent in reversed(config.__mro__) if is_dataclass(parent)]
     described = {f.name: f.metadata for parent in family for f in fields(parent) if f.metadata}
     for f in fields(family[-1]):
-        about = described.get(f.name, {})
-        kind = (get_args(types[f.name]) or [types[f.name]])[0]  # `int | None` is read as int
+        about: Mapping[str, Any] = described.get(f.name, {})
+        kind = (get_args(types[f.name]) or [types[f.name]])[
+            0
+        ]  # of `int | None` or a pair: the first
         options: dict[str, Any] = {"type": kind, "choices": about.get("choices")}
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}
         elif "least" in about:
             options["type"] = bounded(kind, about["least"], about.get("most", math.inf))
+        if get_origin(types[f.name]) is tuple:
+            options |= {"nargs": 2, "metavar": ("LOW", "HIGH")}
         text = about.get("help", "") + ("" if f.default is None else f" (default: {f.default})")
         parser.add_argument(
             flag_name(f.name), default=f.default, help=text.replace("%", "%%"), **options
         )
-    return config(**vars(parser.parse_args(argv)))
+    values = vars(parser.parse_args(argv))
+    return config(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
 
 
 class Parser(argparse.ArgumentParser):

@@ -519,9 +519,8 @@ def draw_shapes(name: str) -> Image.Image:
 
     rows, columns, rings = wave(y), wave(x), wave(radius)
     fill = (rows, columns, 2 * rows * columns, rows + columns, rings)[pattern].clip(-1, 1)
-    dark, light, left, right = rng.uniform(
-        [[0], [0.55], [0.2], [0.2]], [[0.45], [1], [0.8], [0.8]], (4, 3)
-    )
+    dark, light = rng.uniform(0, 0.45, 3), rng.uniform(0.55, 1, 3)
+    left, right = rng.uniform(0.2, 0.8, (2, 3))
     shape = dark + (light - dark) * (fill[..., None] + 1) / 2
     background = left + (right - left) * np.linspace(0, 1, 64)[:, None]
     cover = (rng.uniform(22, 30) - inside).clip(0, 1)[..., None]  # soft over one pixel

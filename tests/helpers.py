@@ -1,11 +1,14 @@
 """Toy runs, and ways to break and compare them."""
 
+import copy
 import csv
 import importlib
 import math
 import os
 import re
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
@@ -25,7 +28,9 @@ TOY = (
 
 
 def toy_flags(method, data, out, flags=""):
-    narrow = ["--projector-width", "32"] if method == "barlow" else []  # faster saves
+    # Every method runs with TOY alone. Narrow heads only make the tests faster.
+    fields = vars(importlib.import_module(method).Config())
+    narrow = [f"--{name.replace('_', '-')}=32" for name in fields if name.endswith("_width")]
     where = ["--data", str(data), "--cache", str(data.parent / "cache")]
     return [*TOY.split(), *narrow, *where, *(["--out", str(out)] if out else []), *flags.split()]
 
@@ -58,6 +63,72 @@ def train_until_killed(data, out, method, when):
 
     common.Run.log, os.fsync = log_or_die, sync_or_die
     train(data, out, method=method)
+
+
+def record_steps(data, method, flags=""):
+    """Each step of a toy cosine run: the model before its update and after the whole step."""
+    steps, update, log = [], common.Run.update, common.Run.log
+
+    def record_before(run):
+        named = dict(run.model.named_parameters())
+        groups = [(g["weight_decay"], set(g["params"])) for g in run.opt.param_groups]
+        step = SimpleNamespace(before=copy.deepcopy(run.model.state_dict()), run=run)
+        step.grads = {name: p.grad.clone() for name, p in named.items() if p.grad is not None}
+        step.decay = {name: wd for name, p in named.items() for wd, group in groups if p in group}
+        step.lr = run.opt.param_groups[0]["lr"]
+        steps.append(step)
+        update(run)
+
+    def record_after(run, **values):
+        steps[-1].after = copy.deepcopy(run.model.state_dict())
+        log(run, **values)
+
+    with mock.patch.multiple(common.Run, update=record_before, log=record_after):
+        train(data, flags=f"--schedule cosine --epochs 2 --eval-every 0 {flags}", method=method)
+    return steps
+
+
+def part(state, prefix):
+    return {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
+
+
+def assert_moving_average(step, teacher, student, momentum):
+    """The teacher got no gradient, and moved towards the student as it was after the update."""
+    old, new = part(step.before, teacher), part(step.after, student)
+    expected = {name: momentum * old[name] + (1 - momentum) * new[name] for name in old}
+    torch.testing.assert_close(part(step.after, teacher), expected, atol=2e-7, rtol=1e-6)
+    assert old and not part(step.grads, teacher)
+
+
+def assert_only_matrices_decay(step, decay):
+    for name in step.grads:
+        is_exempt = name.endswith("bias") or "norm" in name
+        assert math.isclose(step.decay[name], 0 if is_exempt else decay), name
+
+
+def scrambled(module):
+    """Fresh biases are 0 and fresh attention is nearly uniform, which would hide mistakes."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    return module
+
+
+def assert_same_loss(ours, theirs, inputs, **tolerance):
+    """The value, and its gradient with respect to each input that has one."""
+    inputs = [x for x in inputs if x.requires_grad]
+    gradients = [torch.autograd.grad(loss, inputs, retain_graph=True) for loss in (ours, theirs)]
+    torch.testing.assert_close(ours, theirs, **tolerance)
+    torch.testing.assert_close(*gradients, **tolerance)
+
+
+def repaint(view, patches):
+    """Other pixels in each image's own patches, given as (B, K) indices."""
+    view, grid = view.clone(), view.shape[-1] // 8
+    for image, indices in zip(view, patches.tolist(), strict=True):
+        for row, column in (divmod(i, grid) for i in indices):
+            image[:, 8 * row : 8 * row + 8, 8 * column : 8 * column + 8].normal_()
+    return view
 
 
 def read_csv(path):

@@ -109,3 +109,17 @@ def test_each_image_has_its_own_coin(change, p):
     changed = (change(images, p) != images).flatten(1).any(dim=1)
     assert changed.float().mean() == pytest.approx(p, abs=0.025 if p else 0)
     assert torch.equal(images, before)
+
+
+@pytest.mark.parametrize("size", [8, 32])
+def test_blur_equals_torchvision(size):
+    images, sigmas = torch.rand(4, 3, size, size), [0.1, 0.7, 1.3, 2.0]
+    expected = [TF.gaussian_blur(x, 13, sigma) for x, sigma in zip(images, sigmas, strict=True)]
+    assert_close(common.blur(images, torch.tensor(sigmas)), torch.stack(expected))
+
+
+def test_blur_draws(monkeypatch):
+    monkeypatch.setattr(common, "blur", lambda x, sigmas: x + sigmas[:, None, None, None])
+    sigmas = common.random_blur(torch.zeros(8000, 1, 1, 1), p=0.5).flatten()
+    assert (sigmas > 0).float().mean() == pytest.approx(0.5, abs=0.025)
+    assert distance(sigmas[sigmas > 0], torch.linspace(0.1, 2, 4000)) < 0.04

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import assert_same_loss
 from torch.testing import assert_close
 
 import barlow
@@ -26,9 +27,7 @@ def literal_loss(z_a, z_b, weight):
 def assert_same_loss_and_gradient(theirs):
     z_a = (3 * torch.randn(7, 5).double() + 1).requires_grad_()
     z_b = (0.2 * z_a.detach() + torch.randn(7, 5) - 2).requires_grad_()  # another mean and scale
-    ours, expected = barlow.barlow_loss(z_a, z_b, 0.01), theirs(z_a, z_b)
-    assert_close(ours, expected)
-    assert_close(torch.autograd.grad(ours, (z_a, z_b)), torch.autograd.grad(expected, (z_a, z_b)))
+    assert_same_loss(barlow.barlow_loss(z_a, z_b, 0.01), theirs(z_a, z_b), (z_a, z_b))
 
 
 def test_loss_equals_the_equation():

@@ -2,17 +2,10 @@
 
 import pytest
 import torch
+from helpers import scrambled
 from torch.testing import assert_close
 
 import common
-
-
-def scrambled(vit):
-    """Fresh biases are 0 and fresh attention is nearly uniform, which would hide mistakes."""
-    with torch.no_grad():
-        for parameter in vit.parameters():
-            parameter += 0.05 * torch.randn_like(parameter)
-    return vit
 
 
 def test_tiny_has_the_published_size():
@@ -59,3 +52,30 @@ def test_initialisation_is_the_thesis():
             assert (parameter == 1).all(), name
         else:
             assert float(parameter.std()) == pytest.approx(0.02, rel=0.15), name
+
+
+def test_a_smaller_image_gets_bicubic_positions_and_the_same_cls():
+    large, small = scrambled(common.ViT("micro", 64)), common.ViT("micro", 32)
+    weights = large.state_dict()
+    cls, patches = weights["pos_embed"][0].split([1, 64])
+    square = patches.view(8, 8, 64).permute(2, 0, 1)[None]
+    square = torch.nn.functional.interpolate(square, (4, 4), mode="bicubic")[0].permute(1, 2, 0)
+    small.load_state_dict(weights | {"pos_embed": torch.cat([cls, square.reshape(16, 64)])[None]})
+    images = torch.randn(2, 3, 32, 32)
+    assert_close(large(images), small(images))
+
+
+def test_sincos_positions_equal_lightlys_and_are_frozen():
+    utils = pytest.importorskip("lightly.models.utils")
+    positions = common.ViT("tiny", sincos=True).pos_embed
+    theirs = utils.get_2d_sine_cosine_positional_embedding(192, 8, cls_token=True)
+    assert_close(positions[0], torch.as_tensor(theirs).float())
+    assert not positions.requires_grad
+
+
+def test_drop_path_drops_whole_images_in_training_only():
+    blocks, ones = common.Blocks(8, 5, 1, drop_path=0.2), torch.ones(4000, 2, 8)
+    assert [block.drop_path for block in blocks] == pytest.approx([0, 0.05, 0.1, 0.15, 0.2])
+    assert blocks[-1].drop(ones).flatten(1).unique(dim=0).tolist() == [[0] * 16, [1.25] * 16]
+    assert blocks[-1].drop(ones).mean() == pytest.approx(1, abs=0.03)
+    assert torch.equal(blocks.eval()[-1].drop(ones), ones)

@@ -5,6 +5,7 @@ import importlib
 import multiprocessing
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -102,6 +103,8 @@ def test_a_step_stays_on_its_device_and_never_reads_a_value(method):
     script = importlib.import_module(method)
     model = script.Model(script.Config(arch="micro")).to("meta")
     views = model.views(torch.empty(4, 3, 64, 64, device="meta"))
+    with mock.patch.object(torch, "autocast"):  # which does not know the meta device
+        model(*views).backward()
     assert all(view.is_meta for view in views)
 
 
@@ -110,3 +113,25 @@ def test_imports_only_common(method):
     names = {a.name for node in ast.walk(tree) if isinstance(node, ast.Import) for a in node.names}
     names |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     assert {name.split(".")[0] for name in names} - sys.stdlib_module_names == {"common", "torch"}
+
+
+def test_the_loss_is_a_pure_function_and_reaches_every_trained_weight(method):
+    script = importlib.import_module(method)
+    model = script.Model(script.Config(arch="micro", image_size=32))
+    before = {name: x.clone() for name, x in model.state_dict().items()}
+    model(*model.views(torch.rand(4, 3, 32, 32))).backward()
+    for name, x in model.state_dict().items():
+        if not any(word in name for word in ("running_", "num_batches")):  # BatchNorm's own
+            assert torch.equal(x, before[name]), name
+    for name, parameter in model.named_parameters():
+        assert (parameter.grad is not None) == parameter.requires_grad, name
+        assert "teacher" not in name or parameter.grad is None, name
+
+
+def test_help_describes_every_flag(method, capsys):
+    config = importlib.import_module(method).Config
+    with pytest.raises(SystemExit):
+        common.parse(config, ["--help"])
+    said = " ".join(capsys.readouterr().out.split())
+    assert "--batch-size BATCH_SIZE images per step (default:" in said
+    assert all(f"--{name.replace('_', '-')}" in said for name in vars(config()))

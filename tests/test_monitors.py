@@ -43,3 +43,12 @@ def test_features_are_of_normalised_images_in_any_number():
     expected = encoder(common.normalize(pixels / 255))
     torch.testing.assert_close(common.features(encoder, pixels), expected)
     assert encoder.training
+
+
+def test_a_reading_describes_the_spectrum_of_the_queries(data, monkeypatch):
+    axes = torch.tensor([6.0, 3, 1, 0, 0, 0, 0, 0, 0, 0]).sqrt().diag()
+    monkeypatch.setattr(common, "features", lambda *_: torch.cat([axes, -axes]))
+    train, val = common.prepare.for_pretraining(str(data), 8, "cache")
+    reading = common.Monitor(common.Config(), train, val, torch.device("cpu")).read(None, "fp32")
+    assert reading["top_eigenvalue_share"] == pytest.approx(0.6)
+    assert reading["participation_ratio"] == pytest.approx(10**2 / (36 + 9 + 1))

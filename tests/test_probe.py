@@ -125,3 +125,23 @@ def test_another_file_is_not_overwritten(data):
 def test_unlabelled_images_are_refused(data):
     with pytest.raises(InputError, match="has no labels"):
         probe.main(["random", "--data", str(data / "train/class0")])
+
+
+def test_standardizing_uses_the_training_sets_statistics_and_another_name(data, monkeypatch):
+    calls = []
+    monkeypatch.setattr(probe, "linear_probe", lambda *args: calls.append(args) or [1])
+    for flags in ([], ["--standardize"]):
+        probe.main(["random", "--arch", "micro", "--image-size", "8", "--data", str(data), *flags])
+    (raw, _, raw_test, *_), (_, _, test, *_) = calls
+    norm = torch.nn.BatchNorm1d(64, eps=1e-6, affine=False).eval()
+    norm.running_var, norm.running_mean = torch.var_mean(raw[0], dim=0, correction=0)
+    torch.testing.assert_close(test, norm(raw_test), atol=1e-4, rtol=0)
+    assert [r["protocol"] for r in read_csv("runs/probe.csv")] == ["linear", "linear+standardized"]
+
+
+def test_an_encoder_without_cls_is_probed_by_its_patch_mean(data, finished):
+    flags = [str(finished("ijepa") / "final.pt"), "--data", str(data)]
+    probe.main([*flags, "--protocol", "cifar10-barlow"])
+    assert read_csv("runs/probe.csv")[0]["pool"] == "mean"
+    with pytest.raises(InputError, match="has no CLS token"):
+        probe.main([*flags, "--pool", "cls"])

@@ -170,7 +170,7 @@ def test_a_finished_run_is_left_alone_even_if_its_images_moved(data, finished, s
 @pytest.mark.parametrize("share", [math.inf, 1e-9])  # last.pt after every epoch, or hardly ever
 def test_a_full_disk_at_any_save_leaves_a_run_that_resumes(data, monkeypatch, share):
     monkeypatch.setattr(common, "SAVING_SHARE", share)
-    flags = f"--monitor {data} --epochs 3 --min-cooldown-steps 2 --image-size 8"
+    flags = f"--monitor {data} --n 8 --epochs 2 --min-cooldown-steps 2 --image-size 8"
     unbroken = train(data, "unbroken", flags)
     for failing in itertools.count():
         count = itertools.count()
@@ -297,3 +297,42 @@ def test_precision_follows_the_hardware_not_emulation(monkeypatch, device, nativ
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", is_supported)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     assert common.pick_precision(torch.device(device)) == expected
+
+
+def test_a_budget_of_steps_is_exact(data, steps):
+    run = train(data, flags="--schedule cosine --steps 7 --epochs 1")
+    assert len(steps) == torch.load(run / "final.pt")["step"] == 7
+    assert steps[-1]["lr"] == pytest.approx(5e-4 * (1 + math.cos(math.pi * 2 / 3)) / 2)
+
+
+@pytest.mark.parametrize(("schedule", "stop", "final"), [("cosine", 4, 4), ("wsd", 5, 11)])
+def test_patience_stops_early_and_keeps_the_best(data, monkeypatch, schedule, stop, final):
+    script_readings(monkeypatch, knn=[0, 1, 5, 4, 0])  # highest at epoch 2; smoothed, at 3
+    run = train(data, flags=f"--schedule {schedule} --epochs 9 --patience 2 --save-every 1")
+    assert max(run.glob("epoch_*")).name == f"epoch_{stop:04d}.pt"
+    assert torch.load(run / "final.pt")["step"] == final
+
+
+def test_patience_needs_readings(data):
+    with pytest.raises(InputError, match="--patience needs kNN"):
+        train(data, flags="--patience 2 --eval-every 0")
+
+
+def test_ramps_stop_at_1_in_a_cooldown(data, monkeypatch):
+    seen = []
+    monkeypatch.setattr(common.Run, "update", lambda run: seen.append(run.progress))
+    train(data, flags="--epochs 2 --eval-every 0 --min-cooldown-steps 2")
+    assert seen == [0, 0.25, 0.5, 0.75, 1, 1]
+
+
+@pytest.mark.parametrize("steps", [5, 300, 4000, 400_000])
+def test_by_default_a_teacher_forgets_its_initial_weights(steps, capsys):
+    momentum = common.starting_momentum(None, steps)
+    assert math.prod(common.cosine(momentum, 1, s / steps) for s in range(steps)) < 0.01
+    assert (momentum == 0.996) == (steps >= 4000) and not capsys.readouterr().err
+
+
+def test_a_chosen_momentum_is_kept_but_warned_about(capsys):
+    assert common.starting_momentum(0.996, 300) == 0.996
+    left = math.prod(0.996 + 0.004 * s / 300 for s in range(300))
+    assert f"about {left:.0%} its random initial weights" in capsys.readouterr().err

@@ -1,0 +1,158 @@
+"""DINO: from any crop, predict how a teacher sorts the whole image into K unnamed classes.
+
+The teacher is a moving average of the student. It sees two large crops, and the student sees those
+and several small ones. Both score each crop against K learned prototypes:
+
+    q_i  = softmax((teacher(crop_i) - centre) / tau_teacher)
+    p_j  = softmax(student(crop_j) / tau_student)
+    loss = mean over images, and over pairs of crops with j != i, of -sum_k q_ik log p_jk
+
+Why it does not collapse: two forces balance. Subtracting the centre, a running mean of the
+teacher's scores, keeps one prototype from winning every image, but alone it would flatten q. The
+teacher's low temperature sharpens q, but alone it would let one prototype win. log.csv shows both:
+`teacher_entropy` reaches log K in the first collapse, and `usage_entropy` reaches 0 in the second.
+
+Method: Caron et al. 2021, "Emerging Properties in Self-Supervised Vision Transformers". It gives no
+recipe for this scale, so the head's size, the crops and the schedule are ours.
+
+    python dino.py --n 4000 --seed 43
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import common
+from common import flag
+
+
+@dataclass
+class Config(common.Config):
+    """Added to the shared flags, whose defaults are 1000 epochs of WSD at batch 250 and lr 5e-4."""
+
+    prototypes: int = flag(1024, "K", least=2)
+    head_width: int = flag(512, "hidden width of the head", least=1)
+    small_crops: int = flag(4, "crops of half the size, for the student only", least=0)
+    min_crop: float = flag(0.25, "large crops show more than this share", least=0.05, most=1)
+    student_temperature: float = flag(0.1, "tau_student", least=1e-3)
+    teacher_temperature: float = flag(0.04, "tau_teacher; lower is sharper", least=1e-3)
+    centre_momentum: float = flag(0.9, "of the centre's running mean", least=0, most=1)
+    momentum: float | None = flag(
+        None, "the teacher's at first; else 0.996 or less", least=0, most=1
+    )
+    frozen_epochs: int = flag(1, "the prototypes do not train for this long", least=0)
+    drop_path: float = flag(0.1, "in the student's last block", least=0, most=1)
+    weight_decay: float = flag(0.04, "at first; not on biases and gains", least=0)
+    final_weight_decay: float = flag(0.4, "where its cosine ends", least=0)
+    clip: float = flag(3.0, "each tensor's gradient is scaled down to this norm", least=0)
+
+
+def dino_loss(student_scores: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """Scores (V, B, K) of all V crops, and the teacher's q (2, B, K) for the first two of them."""
+    log_p = (student_scores / temperature).log_softmax(dim=2)
+    pairs = [(i, j) for i in range(len(targets)) for j in range(len(log_p)) if j != i]
+    return torch.stack([-(targets[i] * log_p[j]).sum(dim=1).mean() for i, j in pairs]).mean()
+
+
+class Network(nn.Module):
+    """The student or the teacher: crops (V, B, 3, S, S) -> scores (V, B, K)."""
+
+    def __init__(self, cfg: Config, drop_path: float) -> None:
+        super().__init__()
+        self.encoder = common.ViT(cfg.arch, cfg.image_size, drop_path=drop_path)
+        self.head = nn.Sequential(
+            nn.Linear(self.encoder.width, cfg.head_width),
+            nn.GELU(),
+            nn.Linear(cfg.head_width, cfg.head_width),
+            nn.GELU(),
+            nn.Linear(cfg.head_width, 256),
+        )
+        common.initialize(self.head)
+        self.prototypes = nn.Linear(256, cfg.prototypes, bias=False)
+
+    def forward(self, crops: Tensor) -> Tensor:
+        z = self.head(self.encoder(crops.flatten(0, 1))).unflatten(0, crops.shape[:2])
+        # Weight normalisation with a gain of 1. The scores are cosines, which the temperatures
+        # assume, and which they magnify too much for half precision.
+        with torch.autocast(z.device.type, enabled=False):
+            return F.normalize(z.float(), dim=2) @ F.normalize(self.prototypes.weight, dim=1).T
+
+
+class Model(nn.Module):
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.student = Network(cfg, cfg.drop_path)
+        self.teacher = Network(cfg, drop_path=0).requires_grad_(False)
+        self.teacher.load_state_dict(self.student.state_dict())
+        self.centre = nn.Buffer(torch.zeros(cfg.prototypes))  # a buffer, so checkpoints keep it
+
+    def views(self, images: Tensor) -> tuple[Tensor, ...]:
+        """Images in [0, 1] -> two large crops (2, B, 3, S, S), then any small ones, of half S."""
+        cfg = self.cfg
+
+        def view(scale: tuple[float, float], size: int, solarize: float = 0) -> Tensor:
+            x = common.random_crop(images, scale, size)
+            x = common.random_flip(x)
+            x = common.random_jitter(x, 0.8, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1)
+            x = common.random_grayscale(x, p=0.2)
+            x = common.random_solarize(x, p=solarize)
+            return common.normalize(x)
+
+        encoder = self.student.encoder
+        half = math.ceil(encoder.grid / 2) * encoder.patch_size
+        large = [view((cfg.min_crop, 1), cfg.image_size, solarize) for solarize in (0, 0.2)]
+        small = [view((0.05, cfg.min_crop), half) for _ in range(cfg.small_crops)]
+        return tuple(torch.stack(crops) for crops in (large, small) if crops)
+
+    def forward(self, large: Tensor, *small: Tensor) -> Tensor:
+        student_scores = torch.cat([self.student(crops) for crops in (large, *small)])
+        with torch.no_grad():  # both are kept, for the loop to read after the update
+            self.scores = self.teacher(large)
+            self.targets = ((self.scores - self.centre) / self.cfg.teacher_temperature).softmax(2)
+        return dino_loss(student_scores, self.targets, self.cfg.student_temperature)
+
+
+def watch_for_collapse(run: common.Run, targets: Tensor) -> None:
+    """Healthy: each crop is given to few prototypes, while the batch as a whole uses many."""
+    teacher_entropy = torch.special.entr(targets).sum(dim=2).mean()
+    usage_entropy = torch.special.entr(targets.mean(dim=(0, 1))).sum()
+    run.log(teacher_entropy=teacher_entropy, usage_entropy=usage_entropy)
+    if run.before_reading and run.progress > 0.25:  # a young teacher is rightly undecided
+        if teacher_entropy > 0.99 * math.log(targets.shape[2]):
+            run.warn("collapse to uniform targets; try a lower --teacher-temperature")
+        elif usage_entropy < 0.1:
+            run.warn("collapse onto one prototype; try a higher --teacher-temperature")
+
+
+def main(cfg: Config) -> None:
+    device = common.setup(cfg)
+    model = Model(cfg).to(device)
+    opt = torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
+    run = common.Run("dino", cfg, model, opt, encoder=model.teacher.encoder)
+    momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.996)
+
+    for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
+        decay = common.cosine(cfg.weight_decay, cfg.final_weight_decay, run.progress)
+        opt.param_groups[0]["weight_decay"] = decay
+        views = model.views(images)
+        with run.autocast:
+            loss = model(*views)
+        opt.zero_grad()
+        run.backward(loss)
+        norms = [nn.utils.clip_grad_norm_(p, cfg.clip) for p in model.student.parameters()]
+        if run.epoch < cfg.frozen_epochs:
+            model.student.prototypes.weight.grad = None  # not 0, or AdamW would still decay it
+        run.update()
+        common.ema_update(model.teacher, model.student, common.cosine(momentum, 1, run.progress))
+        # After the loss, and from the raw scores rather than the targets.
+        model.centre.lerp_(model.scores.mean(dim=(0, 1)), 1 - cfg.centre_momentum)
+        run.log(loss=loss, grad_norm=torch.stack(norms).norm())
+        watch_for_collapse(run, model.targets)
+
+
+if __name__ == "__main__":
+    common.launch(lambda: main(common.parse(Config)))
