@@ -29,13 +29,13 @@ from common import flag
 
 @dataclass
 class Config(common.Config):
-    """Added to the shared flags, whose defaults are 1000 epochs of WSD at batch 250 and lr 5e-4."""
+    """Added to the shared flags: 1000 epochs at batch 250, and warmup-stable-decay at lr 5e-4."""
 
     projector_width: int = flag(1024, "D, the width of the projector's three layers", least=1)
     redundancy_weight: float = flag(0.01, "lambda, the weight of the off-diagonal term", least=0)
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
     weight_decay: float = flag(1e-4, "AdamW's, on every parameter", least=0)
-    clip: float = flag(1.0, "the gradient is scaled down to this norm", least=0)
+    clip: float = flag(1.0, "the gradient is scaled down to this norm; inf for never", least=1e-6)
 
 
 def cross_correlation(z_a: Tensor, z_b: Tensor) -> Tensor:
@@ -101,7 +101,9 @@ def main(cfg: Config) -> None:
     opt = torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
     run = common.Run("barlow", cfg, model, opt, encoder=model.encoder)
 
-    for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
+    # One pass of this loop is one step. Between steps, `run` sets the lr, monitors and saves. To
+    # resume, or to rewind to the best epoch, it reloads model and opt: keep all state in those two.
+    for images in run:
         views = model.views(images)
         with run.autocast:
             loss = model(*views)

@@ -6,16 +6,18 @@ docs/training.md describes the format. Whatever changes here, every earlier form
 import io
 import os
 import re
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from plumbing import InputError, atomic, digest, flag_name
+from plumbing import InputError, atomic, digest, flag_name, note
 
 FORMAT = 1
 FREE_SETTINGS = {"out", "cache", "device", "precision", "save_every"}  # may change on resume
+BEST = {"knn": "best.pt", "monitor_knn": "best_monitor.pt"}  # log column -> its best checkpoint
 
 Checkpoint = dict[str, Any]
 
@@ -80,9 +82,14 @@ def resume(folder: Path, method: str, cfg: Any, fingerprint: int) -> Checkpoint 
     saved = load(folder / "last.pt")
     if "optimizer" not in saved:
         raise InputError(f"{folder / 'last.pt'} has no optimiser state, so it cannot be resumed")
+    past_main = saved["state"]["stage"] != "main"
+    if (
+        not past_main
+    ):  # a kill can leave a best checkpoint newer than last.pt, which must not forget it
+        bests = [load(folder / name) for name in BEST.values() if (folder / name).exists()]
+        saved = max([saved, *bests], key=lambda checkpoint: checkpoint["step"])
     before = asdict(type(cfg)()) | saved["config"]  # a flag newer than the run was at its default
     changed = [name for name, value in binding_settings(cfg).items() if value != before[name]]
-    past_main = saved["state"]["stage"] != "main"
     if cfg.epochs < before["epochs"] and (past_main or cfg.epochs < saved["epoch"]):
         changed.append("epochs")
     differences = [
@@ -98,4 +105,17 @@ def resume(folder: Path, method: str, cfg: Any, fingerprint: int) -> Checkpoint 
         raise InputError(f"{folder} was made with {'; '.join(differences)}. Choose another --out")
     for leftover in folder.glob("*.pt.*.partial"):  # from a kill during a save
         leftover.unlink()
-    return load(folder / "stable.pt") if past_main and cfg.epochs > before["epochs"] else saved
+    if cfg.epochs > before["epochs"]:
+        note(f"extending the run from {before['epochs']} to {cfg.epochs} epochs")
+        if past_main:
+            keep_results(folder, before["epochs"])
+            return load(folder / "stable.pt")
+    return saved
+
+
+def keep_results(folder: Path, epochs: int) -> None:
+    """An extension replaces the results of the shorter run, so copy them aside."""
+    for path in (folder / name for name in ("final.pt", "final_monitor.pt", "log.csv")):
+        if path.exists():
+            with atomic(path.with_stem(f"{path.stem}_{epochs}_epochs")) as copy:
+                shutil.copyfile(path, copy)

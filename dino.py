@@ -11,6 +11,7 @@ Why it does not collapse: two forces balance. Subtracting the centre, a running 
 teacher's scores, keeps one prototype from winning every image, but alone it would flatten q. The
 teacher's low temperature sharpens q, but alone it would let one prototype win. log.csv shows both:
 `teacher_entropy` reaches log K in the first collapse, and `usage_entropy` reaches 0 in the second.
+The gap between the two is what a target says about its image.
 
 Method: Caron et al. 2021, "Emerging Properties in Self-Supervised Vision Transformers". It gives no
 recipe for this scale, so the head's size, the crops and the schedule are ours.
@@ -31,7 +32,7 @@ from common import flag
 
 @dataclass
 class Config(common.Config):
-    """Added to the shared flags, whose defaults are 1000 epochs of WSD at batch 250 and lr 5e-4."""
+    """Added to the shared flags: 1000 epochs at batch 250, and warmup-stable-decay at lr 5e-4."""
 
     prototypes: int = flag(1024, "K", least=2)
     head_width: int = flag(512, "hidden width of the head", least=1)
@@ -47,7 +48,7 @@ class Config(common.Config):
     drop_path: float = flag(0.1, "in the student's last block", least=0, most=1)
     weight_decay: float = flag(0.04, "at first; not on biases and gains", least=0)
     final_weight_decay: float = flag(0.4, "where its cosine ends", least=0)
-    clip: float = flag(3.0, "each tensor's gradient is scaled down to this norm", least=0)
+    clip: float = flag(3.0, "each tensor's gradient is scaled down to this norm", least=1e-6)
 
 
 def dino_loss(student_scores: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -63,6 +64,7 @@ class Network(nn.Module):
     def __init__(self, cfg: Config, drop_path: float) -> None:
         super().__init__()
         self.encoder = common.ViT(cfg.arch, cfg.image_size, drop_path=drop_path)
+        self.encoder.patch_embed.proj.reset_parameters()  # DINO leaves it at torch's default
         self.head = nn.Sequential(
             nn.Linear(self.encoder.width, cfg.head_width),
             nn.GELU(),
@@ -116,16 +118,24 @@ class Model(nn.Module):
         return dino_loss(student_scores, self.targets, self.cfg.student_temperature)
 
 
+def entropy(p: Tensor) -> Tensor:
+    return -torch.xlogy(p, p).sum(dim=-1)
+
+
 def watch_for_collapse(run: common.Run, targets: Tensor) -> None:
     """Healthy: each crop is given to few prototypes, while the batch as a whole uses many."""
-    teacher_entropy = torch.special.entr(targets).sum(dim=2).mean()
-    usage_entropy = torch.special.entr(targets.mean(dim=(0, 1))).sum()
+    teacher_entropy = entropy(targets).mean()
+    usage_entropy = entropy(targets.mean(dim=(0, 1)))
     run.log(teacher_entropy=teacher_entropy, usage_entropy=usage_entropy)
-    if run.before_reading and run.progress > 0.25:  # a young teacher is rightly undecided
+    # Once an epoch, as it waits for the device, and not while the teacher is young and undecided.
+    step = run.state.step
+    if step % run.steps_per_epoch == 0 and step >= min(1000, run.total_steps / 2):
         if teacher_entropy > 0.99 * math.log(targets.shape[2]):
             run.warn("collapse to uniform targets; try a lower --teacher-temperature")
         elif usage_entropy < 0.1:
             run.warn("collapse onto one prototype; try a higher --teacher-temperature")
+        elif usage_entropy - teacher_entropy < 0.02:
+            run.warn("collapse to one target for all images; try a higher --momentum")
 
 
 def main(cfg: Config) -> None:

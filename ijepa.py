@@ -1,13 +1,13 @@
 """I-JEPA: from one part of an image, predict the features of other parts.
 
-A target encoder, which is a moving average of the context encoder, describes every patch of the
-whole image. The context encoder sees only some patches. From its tokens, and told only where a
-target block lies, a predictor must give the target encoder's tokens for that block:
+A teacher (the paper's target encoder), which is a moving average of the encoder, describes every
+patch of the whole image. The encoder sees only some patches, the context. From its tokens, and told
+only where a target block lies, a predictor must give the teacher's tokens for that block:
 
-    loss = mean over target blocks, patches and features of smooth_l1(prediction - target)
+    loss = mean over target blocks, patches and features of smooth_l1(prediction - teacher's answer)
 
-Why it does not collapse: nothing in the loss forbids it. But no gradient reaches the targets, which
-move slowly, and so the student cannot profit by making them easy. As the targets move, the loss
+Why it does not collapse: nothing in the loss forbids it. But no gradient reaches the teacher, which
+moves slowly, so the encoder cannot profit by making the answers easy. As they move, the loss
 says little about quality: watch kNN and the rank.
 
 Method: Assran et al. 2023, "Self-Supervised Learning from Images with a Joint-Embedding Predictive
@@ -19,7 +19,6 @@ the mask sampler: to reproduce the thesis, use `--masks official`. Masks says ho
 
 import copy
 from dataclasses import dataclass
-from itertools import count
 
 import torch
 import torch.nn.functional as F
@@ -31,18 +30,21 @@ from common import flag
 
 @dataclass
 class Config(common.Config):
+    """First the thesis' defaults for shared flags, then I-JEPA's own."""
+
     epochs: int = 300
     batch_size: int = 512
     schedule: str = "cosine"
     start_lr: float = 2e-4
     lr: float = 1e-3
     final_lr: float = 1e-6
-    warmup_steps: int | None = None
+    warmup_steps: int | None = None  # the thesis counts its warm-up in epochs
     eval_every: int = 5
+
     warmup_epochs: int = flag(10, "of warm-up, unless --warmup-steps is given", least=0)
     weight_decay: float = flag(0.04, "at first; not on biases and gains", least=0)
     final_weight_decay: float = flag(0.4, "where its cosine ends", least=0)
-    momentum: float = flag(0.996, "the target encoder's at first; it rises to 1", least=0, most=1)
+    momentum: float = flag(0.996, "the teacher's at first; it rises to 1", least=0, most=1)
     predictor_depth: int = flag(6, "the thesis' bottleneck is 1", least=1)
     predictor_width: int = flag(192, "it has as many attention heads as the encoder", least=4)
     min_crop: float = flag(0.5, "a view shows at least this share of the image", least=0, most=1)
@@ -56,94 +58,6 @@ class Config(common.Config):
     target_aspect: tuple[float, float] = flag((0.85, 1.2), "height over width", least=0.01)
     allow_overlap: bool = flag(False, "leave target patches in the context")
     min_keep: int = flag(4, "a context has more patches; if official, so has a target", least=0)
-
-
-class Masks(nn.Module):
-    """Draws patch indices: contexts (B, contexts, C) and targets (B, targets, T).
-
-    The official sampler places blocks one short of the edge, so on an 8 x 8 grid it never uses the
-    last row or column: 15 of the 64 patches. It then cuts each context to the batch's shortest by
-    keeping the first patches, which favours the top rows. And it loops for ever if a block cannot
-    exceed min_keep. `official` keeps all this but the loop.
-
-    `even` has the same block sizes, but reaches every patch and cuts at random. C and T are the
-    same in every step, and nothing waits for the device.
-    """
-
-    def __init__(self, cfg: Config, grid: int) -> None:
-        super().__init__()
-        self.cfg, self.grid, self.official = cfg, grid, cfg.masks == "official"
-        self.span = grid - 1 if self.official else grid  # the rows and columns that blocks reach
-        self.target_sizes = self.sizes(cfg.target_scale, cfg.target_aspect)
-        self.context_sizes = self.sizes(cfg.context_scale, (1, 1))
-        target, context = (s.prod(dim=1).float() for s in (self.target_sizes, self.context_sizes))
-        removed = 0 if cfg.allow_overlap else cfg.targets
-        self.target_length = int(target.max())
-        # As long as an official context is on average, if the largest targets leave room for that.
-        typical = round(float(context.mean() - removed * target.mean()))
-        self.context_length = max(0, min(typical, grid**2 - removed * self.target_length))
-        smallest, least = int(min(target.min(), context.min())), cfg.min_keep * self.official
-        if smallest <= least:
-            raise common.InputError(
-                f"these scales allow a mask of {smallest} patches; it needs over {least}"
-            )
-        if not self.official and self.context_length <= cfg.min_keep:
-            raise common.InputError(
-                f"{cfg.targets} targets leave a context of {self.context_length} patches, "
-                f"and --min-keep asks for more than {cfg.min_keep}"
-            )
-
-    def sizes(self, scale: tuple[float, float], aspect: tuple[float, float]) -> Tensor:
-        """1000 equally likely pairs of height and width. One number sets both area and aspect."""
-        area = (self.grid**2 * torch.linspace(*scale, 1000)).floor()
-        ratio = torch.linspace(*aspect, 1000)
-        sides = torch.stack([area * ratio, area / ratio], dim=1).sqrt().round().long()
-        return nn.Buffer(sides.clamp(max=self.span), persistent=False)
-
-    def blocks(self, sizes: Tensor, batch: int, number: int) -> Tensor:
-        """Rectangles at random places, as (B, number, N) booleans. An image's share one size."""
-        size = sizes[torch.randint(len(sizes), (batch,), device=sizes.device)][:, None, :, None]
-        start = (
-            torch.rand(batch, number, 2, 1, device=size.device) * (self.span - size + 1)
-        ).long()
-        line = torch.arange(self.grid, device=size.device)
-        rows, columns = ((line >= start) & (line < start + size)).unbind(dim=2)
-        return (rows[..., :, None] & columns[..., None, :]).flatten(2)
-
-    def forward(self, batch: int) -> tuple[Tensor, Tensor]:
-        return self.draw_official(batch) if self.official else self.draw_even(batch)
-
-    def draw_even(self, batch: int) -> tuple[Tensor, Tensor]:
-        targets = self.blocks(self.target_sizes, batch, self.cfg.targets)
-        contexts = self.blocks(self.context_sizes, batch, self.cfg.contexts)
-        # The block's patches in random order; if it has too few, others; a target's never.
-        priority = contexts + torch.rand_like(contexts, dtype=torch.float32) / 2
-        if not self.cfg.allow_overlap:
-            priority = priority - 2 * targets.any(dim=1, keepdim=True)
-        # A target smaller than the largest possible repeats some of its patches.
-        shuffled = (targets + torch.rand_like(targets, dtype=torch.float32) / 2).argsort(2, True)
-        cycle = torch.arange(self.target_length, device=targets.device) % targets.sum(2, True)
-        return priority.topk(self.context_length).indices, shuffled.gather(2, cycle)
-
-    def draw_official(self, batch: int) -> tuple[Tensor, Tensor]:
-        cfg = self.cfg
-        target_size = self.target_sizes[torch.randint(1000, (1,))]  # one for the whole batch
-        context_size = self.context_sizes[torch.randint(1000, (1,))]
-        targets = self.blocks(target_size, batch, cfg.targets)
-        contexts = targets.new_zeros(batch, cfg.contexts, self.grid**2)
-        for attempt in count():  # every 20 failures, one more target may stay in the context
-            if not (short := contexts.sum(dim=2, keepdim=True) <= cfg.min_keep).any():
-                break
-            removed = 0 if cfg.allow_overlap else max(0, cfg.targets - attempt // 20)
-            taken = targets[:, :removed].any(dim=1, keepdim=True)
-            contexts = (self.blocks(context_size, batch, cfg.contexts) & ~taken).where(
-                short, contexts
-            )
-
-        def first_patches(masks: Tensor) -> Tensor:
-            return (~masks).byte().argsort(dim=2, stable=True)[..., : int(masks.sum(dim=2).min())]
-
-        return first_patches(contexts), first_patches(targets)
 
 
 class Predictor(nn.Module):
@@ -162,18 +76,22 @@ class Predictor(nn.Module):
         batch, number, length = targets.shape
         seen = self.embed(tokens) + self.positions[context]
         placeholders = self.mask_token + self.positions[targets.flatten(0, 1)]
-        # Each target is a sequence of its own, with its own copy of the context.
+        # Each target is a sequence of its own, with its own copy of the context. Order means
+        # nothing to attention, so the placeholders go first: theirs are the rows that we want.
         x = torch.cat([placeholders, seen.repeat_interleave(number, dim=0)], dim=1)
-        return self.project(self.norm(self.blocks(x, rows=length))).unflatten(0, (batch, number))
+        x = self.project(self.norm(self.blocks(x, rows=length)))
+        return x.float().unflatten(0, (batch, number))
 
 
 class Model(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.cfg = cfg
-        self.encoder = common.ViT(cfg.arch, cfg.image_size, "mean", cls_token=False, sincos=True)
+        self.encoder = common.ViT(
+            cfg.arch, cfg.image_size, pool="mean", cls_token=False, sincos=True
+        )
         self.predictor = Predictor(self.encoder, cfg.predictor_width, cfg.predictor_depth)
-        self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)  # the target encoder
+        self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)
         self.masks = Masks(cfg, self.encoder.grid)
 
     def views(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -187,10 +105,6 @@ class Model(nn.Module):
         contexts, targets = self.masks(len(x))
         return common.normalize(x), contexts, targets
 
-    def predict(self, view: Tensor, context: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        tokens = self.encoder.tokens(view, keep=context)
-        return tokens, self.predictor(tokens, context, targets).float()
-
     @torch.no_grad()
     def answers(self, view: Tensor, targets: Tensor) -> Tensor:
         """(B, targets, T, D). The teacher sees the whole image; its output is what gets masked."""
@@ -201,14 +115,104 @@ class Model(nn.Module):
 
     def forward(self, view: Tensor, contexts: Tensor, targets: Tensor) -> Tensor:
         answers = self.answers(view, targets)
-        predictions = [self.predict(view, context, targets)[1] for context in contexts.unbind(1)]
-        return torch.stack([F.smooth_l1_loss(p, answers) for p in predictions]).mean()
+        losses = []
+        for context in contexts.unbind(dim=1):  # by default there is one
+            tokens = self.encoder.tokens(view, keep=context)
+            losses.append(F.smooth_l1_loss(self.predictor(tokens, context, targets), answers))
+        return torch.stack(losses).mean()
+
+
+class Masks(nn.Module):
+    """Draws patch indices: contexts (B, contexts, C) and targets (B, targets, T).
+
+    The official sampler places blocks one short of the edge, so on an 8 x 8 grid it never uses the
+    last row or column: 15 of the 64 patches. It then cuts each context to the batch's shortest by
+    keeping the first patches, which favours the top rows. And it loops for ever if a block cannot
+    exceed min_keep. `official` keeps all this but the loop.
+
+    `even` has the same block sizes, reaches every patch and cuts at random. C and T are the same in
+    every step, so nothing waits for the device. To that end a context with too few patches borrows
+    some from outside its block, and a small target repeats some of its own.
+    """
+
+    def __init__(self, cfg: Config, grid: int) -> None:
+        super().__init__()
+        self.cfg, self.grid, self.official = cfg, grid, cfg.masks == "official"
+        self.span = grid - 1 if self.official else grid  # the rows and columns that blocks reach
+        self.target_sizes = self.sizes(cfg.target_scale, cfg.target_aspect)
+        self.context_sizes = self.sizes(cfg.context_scale, (1, 1))
+        target_area, context_area = self.target_sizes.prod(dim=1), self.context_sizes.prod(dim=1)
+        self.holes = 0 if cfg.allow_overlap else cfg.targets  # targets cut out of each context
+
+        # For `even`: T is the largest target, and C the official sampler's average, or what fits.
+        self.target_length = int(target_area.max())
+        average = round(float((context_area - self.holes * target_area).float().mean()))
+        room = grid**2 - self.holes * self.target_length
+        self.context_length = min(room, max(average, cfg.min_keep + 1))
+
+        def require(what: str, patches: int, more_than: int) -> None:
+            if patches <= more_than:
+                problem = f"{what} can have as few as {max(0, patches)} patches"
+                raise common.InputError(f"with these masks {problem}, and needs over {more_than}")
+
+        require("a target", int(target_area.min()), cfg.min_keep if self.official else 0)
+        require("a context block", int(context_area.min()), cfg.min_keep)
+        if not self.official:
+            require("the image outside the targets", room, cfg.min_keep)
+
+    def sizes(self, scale: tuple[float, float], aspect: tuple[float, float]) -> Tensor:
+        """1000 equally likely pairs of height and width. One number sets both area and aspect."""
+        area = (self.grid**2 * torch.linspace(*scale, 1000)).floor()
+        ratio = torch.linspace(*aspect, 1000)
+        sides = torch.stack([area * ratio, area / ratio], dim=1).sqrt().round().long()
+        return nn.Buffer(sides.clamp(max=self.span), persistent=False)
+
+    def blocks(self, sizes: Tensor, batch: int, number: int) -> Tensor:
+        """Rectangles at random places, as (B, number, N) booleans. An image's share one size."""
+        device = sizes.device
+        size = sizes[torch.randint(len(sizes), (batch,), device=device)][:, None, :, None]
+        start = (torch.rand(batch, number, 2, 1, device=device) * (self.span - size + 1)).long()
+        line = torch.arange(self.grid, device=device)
+        rows, columns = ((line >= start) & (line < start + size)).unbind(dim=2)
+        return (rows[..., :, None] & columns[..., None, :]).flatten(2)
+
+    def forward(self, batch: int) -> tuple[Tensor, Tensor]:
+        return self.draw_official(batch) if self.official else self.draw_even(batch)
+
+    def draw_even(self, batch: int) -> tuple[Tensor, Tensor]:
+        def ranked(priority: Tensor) -> Tensor:  # highest first; equals in random order
+            return (priority + torch.rand_like(priority) / 2).argsort(dim=2, descending=True)
+
+        in_target = self.blocks(self.target_sizes, batch, self.cfg.targets)
+        in_context = self.blocks(self.context_sizes, batch, self.cfg.contexts)
+        in_hole = in_target[:, : self.holes].any(dim=1, keepdim=True)
+        contexts = ranked(in_context.float() - 2 * in_hole)[..., : self.context_length]
+        slots = torch.arange(self.target_length, device=in_target.device)
+        slots = slots % in_target.sum(dim=2, keepdim=True)  # 9 patches in 12: 0, ..., 8, 0, 1, 2
+        return contexts, ranked(in_target.float()).gather(2, slots)
+
+    def draw_official(self, batch: int) -> tuple[Tensor, Tensor]:
+        def first_patches(masks: Tensor) -> Tensor:  # as many as the batch's smallest mask has
+            return (~masks).byte().argsort(dim=2, stable=True)[..., : int(masks.sum(dim=2).min())]
+
+        target_size = self.target_sizes[torch.randint(1000, (1,))]  # one for the whole batch
+        context_size = self.context_sizes[torch.randint(1000, (1,))]
+        in_target = self.blocks(target_size, batch, self.cfg.targets)
+        in_context = in_target.new_zeros(batch, self.cfg.contexts, self.grid**2)
+        failures = 0  # after every 20, one more target may stay in the context
+        while (too_short := in_context.sum(dim=2, keepdim=True) <= self.cfg.min_keep).any():
+            in_hole = in_target[:, : max(0, self.holes - failures // 20)].any(dim=1, keepdim=True)
+            redrawn = self.blocks(context_size, batch, self.cfg.contexts) & ~in_hole
+            in_context = torch.where(too_short, redrawn, in_context)
+            failures += 1
+        return first_patches(in_context), first_patches(in_target)
 
 
 @torch.no_grad()
 def diagnose(model: Model, view: Tensor, contexts: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """The thesis' two questions about the predictor, asked of one mean vector for each image."""
-    outputs = *model.predict(view, contexts[:, 0], targets), model.answers(view, targets)
+    tokens = model.encoder.tokens(view, keep=contexts[:, 0])
+    outputs = tokens, model.predictor(tokens, contexts[:, 0], targets), model.answers(view, targets)
     context, predicted, target = (x.flatten(1, -2).mean(dim=1).cpu().double() for x in outputs)
     x, p, y = (z - z.mean(dim=0) for z in (context, predicted, target))
     ridge = x @ torch.linalg.solve(x.T @ x + torch.eye(x.shape[1]), x.T @ y)
@@ -227,7 +231,7 @@ def main(cfg: Config) -> None:
     run = common.Run(
         "ijepa", cfg, model, opt, encoder=model.teacher, warmup_epochs=cfg.warmup_epochs
     )
-    momentum = common.starting_momentum(cfg.momentum, run.total_steps)  # warns if it is too slow
+    start = common.starting_momentum(cfg.momentum, run.total_steps)  # warns if it is too slow
 
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
         decay = common.cosine(cfg.weight_decay, cfg.final_weight_decay, run.progress)
@@ -239,7 +243,8 @@ def main(cfg: Config) -> None:
         run.backward(loss)
         grad_norm = nn.utils.clip_grad_norm_(model.parameters(), torch.inf)  # only measures
         run.update()
-        common.ema_update(model.teacher, model.encoder, momentum + (1 - momentum) * run.progress)
+        momentum = start + (1 - start) * run.progress  # rises in a straight line to 1
+        common.ema_update(model.teacher, model.encoder, momentum)
         run.log(loss=loss, grad_norm=grad_norm)
         if run.before_reading:
             run.log(**diagnose(model, *views))

@@ -30,7 +30,7 @@ from common import flag
 
 @dataclass
 class Config(common.Config):
-    """Added to the shared flags, whose defaults are 1000 epochs at batch 250 and lr 5e-4."""
+    """Added to the shared flags: 1000 epochs at batch 250 and lr 5e-4."""
 
     schedule: str = "cosine"
     mask_ratio: float = flag(0.75, "the share of patches that is hidden", least=0, most=1)

@@ -30,7 +30,7 @@ from common import flag
 
 @dataclass
 class Config(common.Config):
-    """Added to the shared flags, whose defaults are 1000 epochs of WSD at batch 250 and lr 5e-4."""
+    """Added to the shared flags: 1000 epochs at batch 250, and warmup-stable-decay at lr 5e-4."""
 
     temperature: float = flag(
         0.2, "tau; the lower, the more the nearest negatives count", least=1e-3

@@ -17,7 +17,7 @@ import socket
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from http.client import HTTPException
@@ -33,6 +33,7 @@ from torch import Tensor
 from plumbing import InputError, Parser, atomic, bounded, digest, launch, note, progress
 
 UNLABELLED = -1
+DECODED, UNZIPPED = "cache-decoded", "cache-unzipped"  # never data, even if the cache is among it
 Listing = dict[str, list[tuple[str, int]]]  # split -> (name, label) of each image
 
 
@@ -161,16 +162,21 @@ def locate(source: str, cache: Path) -> Path:
     path = download(source, cache) if source in DOWNLOADS else Path(source).expanduser()
     if not source or not path.exists():
         raise InputError(f"{source} does not exist, nor is it shapes, {', '.join(DOWNLOADS)}")
-    path = Path(os.path.abspath(path if path.is_dir() else unzip(path, cache)))
-    while len(inside := subfolders(path)) == 1 and not is_vtab_task(path):
-        if any(file.suffix.lower() in SUFFIXES for file in path.iterdir() if is_visible(file.name)):
+    return unwrap(Path(os.path.abspath(path if path.is_dir() else unzip(path, cache))))
+
+
+def unwrap(folder: Path, classes: Collection[str] = ()) -> Path:
+    """Go down through folders that only hold one other folder, unless that is a known class."""
+    while len(inside := subfolders(folder)) == 1 and inside[0].name not in classes:
+        files = (file for file in folder.iterdir() if is_visible(file.name))
+        if is_vtab_task(folder) or any(file.suffix.lower() in SUFFIXES for file in files):
             break
-        path = inside[0]
-    return path
+        folder = inside[0]
+    return folder
 
 
 def is_visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
+    return not name.startswith(".") and name not in ("__MACOSX", DECODED, UNZIPPED)
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -205,6 +211,8 @@ def list_folder(root: Path) -> Listing:
             note(f"{root}: ignoring {unused.name}/, which is not one of the splits")
     else:
         folders = {"train": root}
+    classes = [folder.name for folder in subfolders(unwrap(folders["train"]))]
+    folders = {split: unwrap(folder, classes) for split, folder in folders.items()}
     files = {split: image_files(folder) for split, folder in folders.items()}
     found = {s: {name.split("/")[0] for name in files[s] if "/" in name} for s in files}
     if len(found["train"]) < 2:  # one folder, such as images/, is no labelling
@@ -216,7 +224,7 @@ def list_folder(root: Path) -> Listing:
             note(f"warning: {folder} has classes with no training images: {sorted(unseen)}")
         if found[split] and (loose := sum("/" not in name for name in files[split])):
             note(f"{folder}: {loose} images outside the class folders count as unlabelled")
-        prefix = "" if folder == root else f"{folder.name}/"
+        prefix = "".join(f"{part}/" for part in folder.relative_to(root).parts)
         listing[split] = [
             (prefix + f, label.get(f.split("/")[0], UNLABELLED)) for f in files[split]
         ]
@@ -295,7 +303,7 @@ def decode(
     """The listing's splits, memory-mapped from the cache. A new `version` rebuilds the cache."""
     names = [name for entries in listing.values() for name, _ in entries]
     family = f"{size}px-{digest(str(source))}"
-    pixels_path = cache / "decoded" / f"{family}-{digest(names, version)}.uint8"
+    pixels_path = cache / DECODED / f"{family}-{digest(names, version)}.uint8"
     report_path = pixels_path.with_suffix(".json")
     if not (report_path.exists() and pixels_path.exists()):
         with atomic(report_path) as report_file, atomic(pixels_path) as pixels_file:
@@ -452,7 +460,7 @@ def has_checksum(path: Path, checksum: str) -> bool:
 
 def unzip(path: Path, cache: Path) -> Path:
     stat = path.stat()
-    folder = cache / "unzipped" / digest(str(path.resolve()), stat.st_size, stat.st_mtime_ns)
+    folder = cache / UNZIPPED / digest(str(path.resolve()), stat.st_size, stat.st_mtime_ns)
     if not folder.exists():
         unfinished = folder.with_suffix(f".{os.getpid()}.partial")
         try:

@@ -11,7 +11,9 @@ cd "$(dirname "$0")"
 # use_python EXTRAS MODULE...: sets $python to one that has the modules, installing them if need be.
 use_python() {
   local extras=$1 base=${PYTHON:-python3} venv=.venv/bin/python
-  local has='import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))'
+  local has='import importlib.metadata as m, importlib.util as u, sys
+assert sys.version_info >= (3, 10) and all(map(u.find_spec, sys.argv[1:]))
+assert [int(part) for part in m.version("torch").split(".")[:2]] >= [2, 6]'
   shift
   for python in ${PYTHON:-} "$venv" "$base"; do
     if "$python" -c "$has" torch torchvision numpy tqdm "$@" 2>/dev/null; then return; fi

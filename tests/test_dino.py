@@ -96,12 +96,18 @@ def test_the_loop(data, monkeypatch):
     [
         ("--teacher-temperature 10", "teacher_entropy", math.log(8), "uniform targets"),
         ("--teacher-temperature 0.001 --centre-momentum 1", "usage_entropy", 0, "one prototype"),
+        ("--teacher-temperature 0.04 --centre-momentum 1", "usage_entropy", None, "for all images"),
     ],
 )
 def test_each_collapse_is_named(data, capsys, monkeypatch, flags, column, value, name):
     monkeypatch.setattr(dino.common, "normalize", torch.zeros_like)  # all crops look the same
-    monkeypatch.setattr(dino.common.Monitor, "read", lambda *_: {"effective_rank": 20})
-    run = train(data, flags=f"--schedule cosine --epochs 2 --prototypes 8 {flags}", method="dino")
-    assert float(read_csv(run / "log.csv")[-1][column]) == pytest.approx(value, abs=0.05)
+    run = train(
+        data,
+        flags=f"--schedule cosine --epochs 2 --eval-every 0 --prototypes 8 {flags}",
+        method="dino",
+    )
+    row = read_csv(run / "log.csv")[-1]
+    value = float(row["teacher_entropy"]) if value is None else value
+    assert float(row[column]) == pytest.approx(value, abs=0.05)
     said = capsys.readouterr().err
     assert name in said and said.count("collapse") == 1

@@ -113,7 +113,8 @@ def test_another_methods_folder_is_refused(data):
 def test_diagnostics_equal_their_definitions():
     model, (view, contexts, targets) = small(count=20)
     with torch.no_grad():
-        tokens, predictions = model.predict(view, contexts[:, 0], targets)
+        tokens = model.encoder.tokens(view, keep=contexts[:, 0])
+        predictions = model.predictor(tokens, contexts[:, 0], targets)
     x = tokens.mean(1).double().numpy()
     p, y = (z.mean((1, 2)).double().numpy() for z in (predictions, model.answers(view, targets)))
     centre = np.eye(20) - 1 / 20
@@ -193,6 +194,7 @@ def test_even_masks_are_static_cover_every_patch_and_lean_nowhere():
 @pytest.mark.parametrize("masks", ["even", "official"])
 def test_overlap_is_a_flag_and_imagenets_masks_can_be_drawn(masks):
     assert overlaps(*sampler(masks=masks, allow_overlap=True)(64))
+    assert sampler(masks=masks, targets=4)(64)[0].shape[2] > 4
     imagenet = {"context_scale": (0.85, 1), "target_scale": (0.15, 0.2), "targets": 4}
     contexts, targets = sampler(masks=masks, target_aspect=(0.75, 1.5), min_keep=8, **imagenet)(250)
     assert contexts.shape[2] > 8 and targets.shape[1] == 4
@@ -202,7 +204,7 @@ def test_overlap_is_a_flag_and_imagenets_masks_can_be_drawn(masks):
     "settings",
     [
         {"masks": "official", "min_keep": 10},  # the official sampler would never return
-        {"min_keep": 19},
+        {"min_keep": 36},
         {"targets": 5},
         {"target_scale": (0.7, 0.9)},
         {"target_scale": (0, 0.01)},

@@ -42,6 +42,8 @@ def test_a_killed_run_ends_like_an_unbroken_one(method, when, data, finished, pr
     assert child.exitcode == 9 and not (out / "final.pt").exists()
     assert any(out.glob("*.partial")) == (when == "save")
     step = torch.load(out / "last.pt")["step"]
+    if when == "save":  # best.pt is written just before last.pt, and then counts instead
+        step = max(step, torch.load(out / "best.pt")["step"])
     train(data, out, method=method)
     assert step > 0 and f"resuming from step {step}" in capsys.readouterr().err
     assert_same_run(out, unbroken)

@@ -85,6 +85,21 @@ def test_splits_share_their_class_numbers_and_litter_is_ignored():
     assert summary(splits["val"]) == [(4, 2)]
 
 
+def test_splits_may_be_wrapped_and_a_test_split_unlabelled():
+    for name, grey in {"train/train/a/1": 1, "train/train/b/2": 2, "val/val/b/3": 3}.items():
+        save(f"set/{name}.png", grey)
+    save("set/test/unknown/4.png", 4)
+    _, train, test = next(prepare.for_probe("set", 8, "cache"))
+    assert (summary(train), summary(test)) == ([(1, 0), (2, 1)], [(3, 1)])
+
+
+def test_the_cache_may_lie_among_the_images():
+    save("cache/pets/a/1.png", 1)
+    save("cache/pets/b/2.png", 2)
+    load(shutil.make_archive("other", "zip", write_tiny_imagenet(Path("other"))))
+    assert summary(load("cache")["train"]) == [(1, 0), (2, 1)]
+
+
 def test_a_class_may_be_called_train():
     save("set/car/1.png", 1)
     save("set/train/2.png", 2)
@@ -240,7 +255,7 @@ def test_images_are_decoded_once_and_again_when_they_change(monkeypatch):
     assert summary(load("set")["train"]) == [(9, -1)]
     save("set/2.bmp", 2)
     assert summary(load("set")["train"]) == [(9, -1), (2, -1)]
-    assert len(os.listdir("cache/decoded")) == 2  # older versions are gone
+    assert len(os.listdir("cache/cache-decoded")) == 2  # older versions are gone
 
 
 def test_an_interrupted_decode_leaves_no_cache(monkeypatch):
@@ -251,7 +266,7 @@ def test_an_interrupted_decode_leaves_no_cache(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(os, "fsync", interrupt)
         load("set")
-    assert not os.listdir("cache/decoded")
+    assert not os.listdir("cache/cache-decoded")
     assert summary(load("set")["train"]) == [(1, -1)]
 
 

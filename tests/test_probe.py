@@ -141,7 +141,7 @@ def test_standardizing_uses_the_training_sets_statistics_and_another_name(data, 
 
 def test_an_encoder_without_cls_is_probed_by_its_patch_mean(data, finished):
     flags = [str(finished("ijepa") / "final.pt"), "--data", str(data)]
-    probe.main([*flags, "--protocol", "cifar10-barlow"])
-    assert read_csv("runs/probe.csv")[0]["pool"] == "mean"
+    probe.main(["random", *flags, "--protocol", "cifar10-barlow"])
+    assert [row["pool"] for row in read_csv("runs/probe.csv")] == ["mean", "mean"]
     with pytest.raises(InputError, match="has no CLS token"):
         probe.main([*flags, "--pool", "cls"])

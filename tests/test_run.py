@@ -152,10 +152,13 @@ def test_every_epoch_shows_the_nested_subset_once_in_a_new_order(data, monkeypat
 
 
 def test_more_epochs_extend_a_finished_run(data, finished, steps):
-    train(data, flags="--epochs 3")
+    shorter = contents(train(data, flags="--epochs 3"))
     steps.clear()
     run = train(data)
     assert steps[0]["step"] == 6
+    for name, kept in (("final.pt", "final_3_epochs.pt"), ("log.csv", "log_3_epochs.csv")):
+        assert (run / kept).read_bytes() == shorter[name]
+        (run / kept).unlink()
     assert_same_run(run, finished("barlow"))
 
 
@@ -236,6 +239,7 @@ def test_progress_and_collapse_are_shown(data, monkeypatch, capsys):
         ("--n -5", "--n: must be 2 or more"),
         ("--lr nan", "--lr: must be 0 or more"),
         ("--min-crop 25", "--min-crop: must be from 0 to 1"),
+        ("--clip 0", "--clip: must be 1e-06 or more"),
         ("--data nowhere", "nowhere does not exist"),
         ("--image-size 30", "no multiple of the patch"),
         ("--device gpu", "--device gpu is not usable"),
@@ -318,11 +322,11 @@ def test_patience_needs_readings(data):
         train(data, flags="--patience 2 --eval-every 0")
 
 
-def test_ramps_stop_at_1_in_a_cooldown(data, monkeypatch):
+def test_ramps_end_with_the_latest_possible_cooldown(data, monkeypatch):
     seen = []
     monkeypatch.setattr(common.Run, "update", lambda run: seen.append(run.progress))
     train(data, flags="--epochs 2 --eval-every 0 --min-cooldown-steps 2")
-    assert seen == [0, 0.25, 0.5, 0.75, 1, 1]
+    assert seen == [step / 6 for step in range(6)]
 
 
 @pytest.mark.parametrize("steps", [5, 300, 4000, 400_000])
@@ -335,4 +339,24 @@ def test_by_default_a_teacher_forgets_its_initial_weights(steps, capsys):
 def test_a_chosen_momentum_is_kept_but_warned_about(capsys):
     assert common.starting_momentum(0.996, 300) == 0.996
     left = math.prod(0.996 + 0.004 * s / 300 for s in range(300))
-    assert f"about {left:.0%} its random initial weights" in capsys.readouterr().err
+    assert f"about {left:.0%} its random initial weights" in (said := capsys.readouterr().err)
+    common.starting_momentum(float(said.split("--momentum")[1].split()[0]), 300)  # its advice
+    assert not capsys.readouterr().err
+
+
+def test_a_cosine_that_never_starts_is_warned_about(data, capsys):
+    train(data, flags="--schedule cosine --epochs 2 --eval-every 0")
+    assert "all 4 steps are warm-up" in capsys.readouterr().err
+
+
+def test_a_best_checkpoint_newer_than_last_pt_is_not_forgotten(data, monkeypatch, capsys):
+    """On a GPU, the steps up to it would not come out the same a second time."""
+    monkeypatch.setattr(common, "SAVING_SHARE", 1e-9)
+    script_readings(monkeypatch, knn=[0, 1, 9, 0])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(common.Run, "update", lambda run: 1 / (5 - run.state.step))
+        train(data)
+    assert torch.load("run/last.pt")["step"] == 0
+    train(data)
+    said = capsys.readouterr().err
+    assert "resuming from step 4" in said and "cooldown from step 4" in said
