@@ -69,7 +69,7 @@ class Predictor(nn.Module):
         self.blocks = common.Blocks(width, depth, encoder.heads)
         self.norm = nn.LayerNorm(width, eps=1e-6)
         self.project = nn.Linear(width, encoder.width)
-        common.initialize(self)
+        common.initialize(self, encoder.xavier)
 
     def forward(self, tokens: Tensor, context: Tensor, targets: Tensor) -> Tensor:
         """A context's tokens (B, C, D) -> a prediction for each target, (B, targets, T, D)."""

@@ -79,3 +79,9 @@ def test_drop_path_drops_whole_images_in_training_only():
     assert blocks[-1].drop(ones).flatten(1).unique(dim=0).tolist() == [[0] * 16, [1.25] * 16]
     assert blocks[-1].drop(ones).mean() == pytest.approx(1, abs=0.03)
     assert torch.equal(blocks.eval()[-1].drop(ones), ones)
+
+
+def test_only_micro_starts_from_xavier_unasked():
+    assert [arch for arch in common.ARCHS if common.ViT(arch, 8).xavier] == ["micro"]
+    weight = common.ViT("micro").blocks[0].mlp.fc1.weight.detach()
+    assert float(weight.std()) == pytest.approx((2 / (64 + 256)) ** 0.5, rel=0.03)
