@@ -28,7 +28,7 @@ assert [int(part) for part in m.version("torch").split(".")[:2]] >= [2, 6]'
 demo() {
   use_python ""
   "$python" barlow.py --data shapes --arch micro --image-size 32 --projector-width 256 \
-    --batch-size 100 --lr 1e-3 --epochs 16 --eval-every 2 --warmup-steps 50 \
+    --batch-size 100 --lr 1e-3 --epochs 24 --eval-every 2 --warmup-steps 50 \
     --min-cooldown-steps 100 --out runs/demo/barlow
   "$python" probe.py runs/demo/barlow/final.pt random --data shapes --out runs/demo/probe.csv
 }

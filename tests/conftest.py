@@ -8,13 +8,16 @@ from helpers import train
 
 import prepare
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing lightly calls its maker's server
 torch.set_num_threads(1)  # the tensors here are too small for a second thread to pay
 
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Every test is seeded, and runs in its own empty folder."""
+    """Every test is seeded, runs in its own empty folder, and sees the same plain CPU."""
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
 

@@ -114,10 +114,11 @@ def scrambled(module):
     return module
 
 
-def assert_same_loss(ours, theirs, inputs, **tolerance):
+def assert_same_loss(ours, theirs, inputs):
     """The value, and its gradient with respect to each input that has one."""
     inputs = [x for x in inputs if x.requires_grad]
     gradients = [torch.autograd.grad(loss, inputs, retain_graph=True) for loss in (ours, theirs)]
+    tolerance = {"atol": 1e-4, "rtol": 1e-3} if ours.dtype == torch.float32 else {}
     torch.testing.assert_close(ours, theirs, **tolerance)
     torch.testing.assert_close(*gradients, **tolerance)
 

@@ -96,7 +96,7 @@ def test_the_loop(data, monkeypatch):
     [
         ("--teacher-temperature 10", "teacher_entropy", math.log(8), "uniform targets"),
         ("--teacher-temperature 0.001 --centre-momentum 1", "usage_entropy", 0, "one prototype"),
-        ("--teacher-temperature 0.04 --centre-momentum 1", "usage_entropy", None, "for all images"),
+        ("--lr 0 --centre-momentum 1", "usage_entropy", None, "for all images"),
     ],
 )
 def test_each_collapse_is_named(data, capsys, monkeypatch, flags, column, value, name):

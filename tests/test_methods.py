@@ -88,7 +88,7 @@ def test_probe_reads_the_checkpoint(method, data, finished):
 
 
 def test_monitoring_does_not_disturb_training(method, data, finished):
-    quiet = train(data, flags="--eval-every 0 --min-cooldown-steps 0", method=method)
+    quiet = train(data, flags="--eval-every 0", method=method)
     assert_identical(*(torch.load(run / "stable.pt")["model"] for run in (quiet, finished(method))))
 
 

@@ -30,7 +30,7 @@ def test_model_equals_the_symmetric_equation():
     q_a, q_b = (model.predictor(model.projector(model.encoder(view))) for view in views)
     k_a, k_b = (model.teacher(view) for view in views)
     expected = literal_loss(q_a, k_b) + literal_loss(q_b, k_a)
-    assert_same_loss(model(*views), expected, model.parameters(), atol=1e-4, rtol=1e-3)
+    assert_same_loss(model(*views), expected, model.parameters())
 
 
 def test_loss_equals_lightly():

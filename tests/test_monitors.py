@@ -52,3 +52,11 @@ def test_a_reading_describes_the_spectrum_of_the_queries(data, monkeypatch):
     reading = common.Monitor(common.Config(), train, val, torch.device("cpu")).read(None, "fp32")
     assert reading["top_eigenvalue_share"] == pytest.approx(0.6)
     assert reading["participation_ratio"] == pytest.approx(10**2 / (36 + 9 + 1))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_features_in_half_precision_are_close_and_come_back_in_fp32(precision):
+    encoder, pixels = common.ViT("micro", 16), torch.randint(256, (4, 3, 16, 16), dtype=torch.uint8)
+    half, full = common.features(encoder, pixels, precision), common.features(encoder, pixels)
+    torch.testing.assert_close(half, full, atol=0.06, rtol=0)
+    assert not torch.equal(half, full)
