@@ -57,7 +57,7 @@ class Model(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.cfg = cfg
-        self.encoder = common.ViT(cfg.arch, cfg.image_size)
+        self.encoder = common.encoder(cfg)  # ViT-Tiny/8, unless --arch says otherwise
         # Only the loss sees the projector. It is thrown away, and the encoder is what we evaluate.
         width = cfg.projector_width
         self.projector = nn.Sequential(
@@ -79,11 +79,12 @@ class Model(nn.Module):
         def view(solarize: float) -> Tensor:
             x = common.random_crop(images, scale=(self.cfg.min_crop, 1))
             x = common.random_flip(x)
-            x = common.random_jitter(
-                x, p=0.8, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1
-            )
-            x = common.random_grayscale(x, p=0.2)
-            x = common.random_solarize(x, p=solarize)
+            if self.cfg.colour:
+                x = common.random_jitter(
+                    x, p=0.8, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1
+                )
+                x = common.random_grayscale(x, p=0.2)
+                x = common.random_solarize(x, p=solarize)
             return common.normalize(x)
 
         return view(solarize=0.0), view(solarize=0.2)
@@ -99,7 +100,7 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
-    run = common.Run("barlow", cfg, model, opt, encoder=model.encoder)
+    run = common.Run(cfg, model, opt, encoder=model.encoder)
 
     # One pass of this loop is one step. Between steps, `run` sets the lr, monitors and saves. To
     # resume, or to rewind to the best epoch, it reloads model and opt: keep all state in those two.

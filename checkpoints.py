@@ -4,25 +4,51 @@ docs/training.md describes the format. Whatever changes here, every earlier form
 """
 
 import io
+import json
 import os
 import re
 import shutil
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from plumbing import InputError, atomic, digest, flag_name, note
+import parallel
+from plumbing import InputError, atomic, digest, flag_name, locked, note, write_csv
 
 FORMAT = 1
-FREE_SETTINGS = {"out", "cache", "device", "precision", "save_every"}  # may change on resume
+FREE_SETTINGS = {"out", "cache", "device", "precision", "compile", "save_every"}  # on resume
+LOG_COLUMNS = ("step", "epoch", "phase", "lr", "loss", "knn", "effective_rank", "seconds")
 BEST = {"knn": "best.pt", "monitor_knn": "best_monitor.pt"}  # log column -> its best checkpoint
+SELECTED = "selected.txt"  # names the checkpoint that fisher.py chose
 
 Checkpoint = dict[str, Any]
 
 
+def sole_writer(folder: Path) -> AbstractContextManager[None]:
+    """One run at a time writes to a folder, and of that run only the first process."""
+    return nullcontext() if parallel.RANK else locked(folder)
+
+
+def save_log(log: list[dict[str, Any]], folder: Path) -> None:
+    if not parallel.RANK:
+        write_csv(folder / "log.csv", log, LOG_COLUMNS)
+
+
+def save_settings(about: dict[str, Any], folder: Path) -> None:
+    """run.json, so that a log can be read without a checkpoint."""
+    if parallel.RANK:
+        return
+    config = {name: value for name, value in about["config"].items() if name not in FREE_SETTINGS}
+    with atomic(folder / "run.json") as partial:
+        partial.write_text(json.dumps(about | {"config": config}, indent=1) + "\n")
+
+
 def save(checkpoint: Checkpoint, path: Path) -> None:
+    if parallel.RANK:
+        return
     buffer = io.BytesIO()  # given the file, torch.save reports a full disk as a position mismatch
     torch.save(on_cpu({"format": FORMAT, **checkpoint}), buffer)
     with atomic(path) as partial, open(partial, "wb") as file:
@@ -51,13 +77,36 @@ def load(path: str | Path) -> Checkpoint:
         raise InputError(f"{path} is a torch file, but not a checkpoint of this project")
     if checkpoint["format"] != FORMAT:
         raise InputError(f"{path} has format {checkpoint['format']}; this version reads {FORMAT}")
-    return checkpoint
+    return {"flags": ""} | checkpoint
+
+
+def selected(folder: Path) -> Path:
+    if not (folder / SELECTED).exists():
+        raise InputError(
+            f"fisher.py has selected no checkpoint in {folder}: it has not run there, or the "
+            "critical period has not closed. Name a checkpoint yourself"
+        )
+    return folder / (folder / SELECTED).read_text(encoding="utf-8-sig").strip()
 
 
 def binding_settings(cfg: Any) -> dict[str, Any]:
     """The settings that make one run differ from another. WSD's epochs only say when to stop."""
     free = FREE_SETTINGS | ({"epochs"} if cfg.schedule == "wsd" else set())
     return {name: value for name, value in asdict(cfg).items() if name not in free}
+
+
+def changed_flags(cfg: Any) -> str:
+    """Those that differ from the defaults, but for n, seed and deficit, which tables list apart."""
+    flags, defaults = [], asdict(type(cfg)())
+    for name, value in asdict(cfg).items():
+        if name in {"n", "seed", "deficit", *FREE_SETTINGS} or value == defaults[name]:
+            continue
+        if isinstance(value, bool):
+            flags.append(flag_name(name if value else f"no_{name}"))
+        else:
+            value = Path(value).resolve().name if name in ("data", "monitor") else value
+            flags += [flag_name(name), *map(str, value if isinstance(value, tuple) else [value])]
+    return " ".join(flags)
 
 
 def default_folder(method: str, cfg: Any) -> Path:
@@ -83,9 +132,7 @@ def resume(folder: Path, method: str, cfg: Any, fingerprint: int) -> Checkpoint 
     if "optimizer" not in saved:
         raise InputError(f"{folder / 'last.pt'} has no optimiser state, so it cannot be resumed")
     past_main = saved["state"]["stage"] != "main"
-    if (
-        not past_main
-    ):  # a kill can leave a best checkpoint newer than last.pt, which must not forget it
+    if not past_main:  # a kill can leave a best checkpoint that is newer than last.pt
         bests = [load(folder / name) for name in BEST.values() if (folder / name).exists()]
         saved = max([saved, *bests], key=lambda checkpoint: checkpoint["step"])
     before = asdict(type(cfg)()) | saved["config"]  # a flag newer than the run was at its default

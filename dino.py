@@ -36,14 +36,14 @@ class Config(common.Config):
 
     prototypes: int = flag(1024, "K", least=2)
     head_width: int = flag(512, "hidden width of the head", least=1)
-    small_crops: int = flag(4, "crops of half the size, for the student only", least=0)
+    small_crops: int = flag(4, "crops for the student only", least=0)
+    small_size: int | None = flag(None, "their side in pixels; otherwise half the image's", least=8)
+    strong_views: bool = flag(False, "the critical-periods paper's jitter, and blur")
     min_crop: float = flag(0.25, "large crops show more than this share", least=0.05, most=1)
     student_temperature: float = flag(0.1, "tau_student", least=1e-3)
     teacher_temperature: float = flag(0.04, "tau_teacher; lower is sharper", least=1e-3)
     centre_momentum: float = flag(0.9, "of the centre's running mean", least=0, most=1)
-    momentum: float | None = flag(
-        None, "the teacher's at first; else 0.996 or less", least=0, most=1
-    )
+    momentum: float | None = flag(None, "the teacher's first; else <= 0.996", least=0, most=1)
     frozen_epochs: int = flag(1, "the prototypes do not train for this long", least=0)
     drop_path: float = flag(0.1, "in the student's last block", least=0, most=1)
     weight_decay: float = flag(0.04, "at first; not on biases and gains", least=0)
@@ -63,8 +63,9 @@ class Network(nn.Module):
 
     def __init__(self, cfg: Config, drop_path: float) -> None:
         super().__init__()
-        self.encoder = common.ViT(cfg.arch, cfg.image_size, drop_path=drop_path)
-        self.encoder.patch_embed.proj.reset_parameters()  # DINO leaves it at torch's default
+        self.encoder = common.encoder(cfg, drop_path=drop_path)
+        if isinstance(self.encoder, common.ViT):
+            self.encoder.patch_embed.proj.reset_parameters()  # DINO leaves it at torch's default
         self.head = nn.Sequential(
             nn.Linear(self.encoder.width, cfg.head_width),
             nn.GELU(),
@@ -93,21 +94,23 @@ class Model(nn.Module):
         self.centre = nn.Buffer(torch.zeros(cfg.prototypes))  # a buffer, so checkpoints keep it
 
     def views(self, images: Tensor) -> tuple[Tensor, ...]:
-        """Images in [0, 1] -> two large crops (2, B, 3, S, S), then any small ones, of half S."""
+        """Images in [0, 1] -> two large crops (2, B, 3, S, S), then any small ones."""
         cfg = self.cfg
 
-        def view(scale: tuple[float, float], size: int, solarize: float = 0) -> Tensor:
-            x = common.random_crop(images, scale, size)
-            x = common.random_flip(x)
-            x = common.random_jitter(x, 0.8, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1)
-            x = common.random_grayscale(x, p=0.2)
-            x = common.random_solarize(x, p=solarize)
+        def view(scale: tuple[float, float], size: int, blur: float, solarize: float = 0) -> Tensor:
+            x = common.random_flip(common.random_crop(images, scale, size))
+            if cfg.colour:  # the jitter is of brightness, contrast, saturation and hue
+                jitter = (0.8, 0.8, 0.8, 0.2) if cfg.strong_views else (0.4, 0.4, 0.2, 0.1)
+                x = common.random_grayscale(common.random_jitter(x, 0.8, *jitter), p=0.2)
+            if cfg.strong_views:
+                x = common.random_blur(x, p=blur)
+            if cfg.colour:
+                x = common.random_solarize(x, p=solarize)
             return common.normalize(x)
 
-        encoder = self.student.encoder
-        half = math.ceil(encoder.grid / 2) * encoder.patch_size
-        large = [view((cfg.min_crop, 1), cfg.image_size, solarize) for solarize in (0, 0.2)]
-        small = [view((0.05, cfg.min_crop), half) for _ in range(cfg.small_crops)]
+        size, small_size = cfg.image_size, cfg.small_size or cfg.image_size // 2
+        large = [view((cfg.min_crop, 1), size, blur=1, solarize=p) for p in (0, 0.2)]
+        small = [view((0.05, cfg.min_crop), small_size, blur=0.5) for _ in range(cfg.small_crops)]
         return tuple(torch.stack(crops) for crops in (large, small) if crops)
 
     def forward(self, large: Tensor, *small: Tensor) -> Tensor:
@@ -127,8 +130,8 @@ def watch_for_collapse(run: common.Run, targets: Tensor) -> None:
     teacher_entropy = entropy(targets).mean()
     usage_entropy = entropy(targets.mean(dim=(0, 1)))
     run.log(teacher_entropy=teacher_entropy, usage_entropy=usage_entropy)
-    # Once an epoch, as it waits for the device, and not while the teacher is young and undecided.
-    step = run.state.step
+    # Only as an epoch ends, as it waits for the device, and not while the teacher is still young.
+    step = run.state.step + 1
     if step % run.steps_per_epoch == 0 and step >= min(1000, run.total_steps / 2):
         if teacher_entropy > 0.99 * math.log(targets.shape[2]):
             run.warn("collapse to uniform targets; try a lower --teacher-temperature")
@@ -142,7 +145,7 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
-    run = common.Run("dino", cfg, model, opt, encoder=model.teacher.encoder)
+    run = common.Run(cfg, model, opt, encoder=model.teacher.encoder)
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.996)
 
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
@@ -153,14 +156,14 @@ def main(cfg: Config) -> None:
             loss = model(*views)
         opt.zero_grad()
         run.backward(loss)
-        norms = [nn.utils.clip_grad_norm_(p, cfg.clip) for p in model.student.parameters()]
+        grad_norm = common.clip_each(model.student, cfg.clip)
         if run.epoch < cfg.frozen_epochs:
             model.student.prototypes.weight.grad = None  # not 0, or AdamW would still decay it
         run.update()
         common.ema_update(model.teacher, model.student, common.cosine(momentum, 1, run.progress))
         # After the loss, and from the raw scores rather than the targets.
         model.centre.lerp_(model.scores.mean(dim=(0, 1)), 1 - cfg.centre_momentum)
-        run.log(loss=loss, grad_norm=torch.stack(norms).norm())
+        run.log(loss=loss, grad_norm=grad_norm)
         watch_for_collapse(run, model.targets)
 
 

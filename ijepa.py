@@ -87,9 +87,7 @@ class Model(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.cfg = cfg
-        self.encoder = common.ViT(
-            cfg.arch, cfg.image_size, pool="mean", cls_token=False, sincos=True
-        )
+        self.encoder = common.vit(cfg, pool="mean", cls_token=False, sincos=True)
         self.predictor = Predictor(self.encoder, cfg.predictor_width, cfg.predictor_depth)
         self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)
         self.masks = Masks(cfg, self.encoder.grid)
@@ -97,7 +95,7 @@ class Model(nn.Module):
     def views(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Images in [0, 1] -> one view, which both encoders share, and its contexts and targets."""
         x = common.random_flip(common.random_crop(images, scale=(self.cfg.min_crop, 1)))
-        if strength := self.cfg.jitter:
+        if self.cfg.colour and (strength := self.cfg.jitter):
             x = common.random_jitter(x, 0.8, *(strength * limit for limit in (0.8, 0.8, 0.8, 0.2)))
             x = common.random_grayscale(x, p=0.2)
         if self.cfg.blur:
@@ -228,9 +226,7 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
-    run = common.Run(
-        "ijepa", cfg, model, opt, encoder=model.teacher, warmup_epochs=cfg.warmup_epochs
-    )
+    run = common.Run(cfg, model, opt, encoder=model.teacher, warmup_epochs=cfg.warmup_epochs)
     start = common.starting_momentum(cfg.momentum, run.total_steps)  # warns if it is too slow
 
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two

@@ -75,7 +75,7 @@ class Model(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.cfg = cfg
-        self.encoder = common.ViT(cfg.arch, cfg.image_size, sincos=True, xavier=True)
+        self.encoder = common.vit(cfg, sincos=True, xavier=True)
         self.decoder = Decoder(self.encoder, cfg.decoder_width, cfg.decoder_depth)
         self.patches = self.encoder.grid**2
         self.visible = int(self.patches * (1 - cfg.mask_ratio))
@@ -103,7 +103,7 @@ def main(cfg: Config) -> None:
     model = Model(cfg).to(device)
     groups = common.decay_groups(model, cfg.weight_decay)
     opt = torch.optim.AdamW(groups, cfg.lr, betas=(0.9, 0.95), fused=True)
-    run = common.Run("mae", cfg, model, opt, encoder=model.encoder)
+    run = common.Run(cfg, model, opt, encoder=model.encoder)
 
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
         views = model.views(images)

@@ -32,12 +32,8 @@ from common import flag
 class Config(common.Config):
     """Added to the shared flags: 1000 epochs at batch 250, and warmup-stable-decay at lr 5e-4."""
 
-    temperature: float = flag(
-        0.2, "tau; the lower, the more the nearest negatives count", least=1e-3
-    )
-    momentum: float | None = flag(
-        None, "the teacher's at first; else 0.99 or less", least=0, most=1
-    )
+    temperature: float = flag(0.2, "tau; if lower, the nearest negatives count more", least=1e-3)
+    momentum: float | None = flag(None, "the teacher's first; else <= 0.99", least=0, most=1)
     head_width: int = flag(1024, "hidden width of the projector and the predictor", least=1)
     output_width: int = flag(256, "D, the width of queries and keys", least=1)
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
@@ -61,19 +57,25 @@ def head(*widths: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
+def stabilize(vit: common.ViT) -> None:
+    """The paper's way to start a ViT."""
+    for name, weight in vit.named_parameters():
+        if name.endswith("qkv.weight"):  # Xavier for Q, K and V as three matrices, not one
+            for matrix in weight.detach().chunk(3):
+                nn.init.xavier_uniform_(matrix)
+        elif name == "cls_token":
+            nn.init.normal_(weight, std=1e-6)
+    # The paper traced dips in accuracy to spikes in this layer's gradient, so it stays random.
+    vit.patch_embed.requires_grad_(False)
+
+
 class Model(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.cfg = cfg
-        self.encoder = common.ViT(cfg.arch, cfg.image_size, sincos=True, xavier=True)
-        for name, weight in self.encoder.named_parameters():
-            if name.endswith("qkv.weight"):  # Xavier for Q, K and V as three matrices, not one
-                for matrix in weight.detach().chunk(3):
-                    nn.init.xavier_uniform_(matrix)
-            elif name == "cls_token":
-                nn.init.normal_(weight, std=1e-6)
-        # The paper traced dips in accuracy to spikes in this layer's gradient, so it stays random.
-        self.encoder.patch_embed.requires_grad_(False)
+        self.encoder = common.encoder(cfg, sincos=True, xavier=True)
+        if isinstance(self.encoder, common.ViT):
+            stabilize(self.encoder)
         self.projector = head(self.encoder.width, cfg.head_width, cfg.head_width, cfg.output_width)
         self.predictor = head(cfg.output_width, cfg.head_width, cfg.output_width)  # student only
         self.teacher = copy.deepcopy(self.student).requires_grad_(False)
@@ -88,15 +90,19 @@ class Model(nn.Module):
         def view(solarize: float) -> Tensor:
             x = common.random_crop(images, scale=(self.cfg.min_crop, 1))
             x = common.random_flip(x)
-            x = common.random_jitter(x, 0.8, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1)
-            x = common.random_grayscale(x, p=0.2)
-            x = common.random_solarize(x, p=solarize)
+            if self.cfg.colour:
+                x = common.random_jitter(
+                    x, p=0.8, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1
+                )
+                x = common.random_grayscale(x, p=0.2)
+                x = common.random_solarize(x, p=solarize)
             return common.normalize(x)
 
         return view(solarize=0.0), view(solarize=0.2)
 
     def forward(self, view_a: Tensor, view_b: Tensor) -> Tensor:
-        q_a, q_b = (self.predictor(self.student(view)).float() for view in (view_a, view_b))
+        z_a, z_b = (self.projector(self.encoder(view)) for view in (view_a, view_b))
+        q_a, q_b = self.predictor(z_a).float(), self.predictor(z_b).float()
         with torch.no_grad():
             k_a, k_b = (self.teacher(view).float() for view in (view_a, view_b))
         with torch.autocast(q_a.device.type, enabled=False):
@@ -108,7 +114,7 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
-    run = common.Run("moco", cfg, model, opt, encoder=model.encoder)  # the student is evaluated
+    run = common.Run(cfg, model, opt, encoder=model.encoder)  # the student is evaluated
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.99)
 
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two

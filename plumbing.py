@@ -1,4 +1,4 @@
-"""What any command-line program needs: flags, one-line errors, progress bars and safe writes.
+"""What any command-line program needs: flags, one-line errors, progress bars, safe writes.
 
 Nothing here is about self-supervised learning.
 """
@@ -15,6 +15,7 @@ from dataclasses import field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
+from filelock import FileLock, Timeout  # comes with torch
 from tqdm import tqdm
 
 
@@ -39,9 +40,7 @@ def parse(config: type[Settings], argv: list[str] | None = None) -> Settings:
     described = {f.name: f.metadata for parent in family for f in fields(parent) if f.metadata}
     for f in fields(family[-1]):
         about: Mapping[str, Any] = described.get(f.name, {})
-        kind = (get_args(types[f.name]) or [types[f.name]])[
-            0
-        ]  # of `int | None` or a pair: the first
+        kind, *_ = get_args(types[f.name]) or [types[f.name]]  # the first of `int | None` or a pair
         options: dict[str, Any] = {"type": kind, "choices": about.get("choices")}
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}
@@ -100,19 +99,61 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Take turns at a file or folder with other processes. A killed process gives up its turn."""
+    lock = FileLock(path.resolve().with_name(f".{path.resolve().name}.lock"))
+    try:
+        lock.acquire(timeout=2)
+    except Timeout:
+        note(f"waiting for another process to finish with {path}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_quiet() -> bool:
+    """Under torchrun, only the first process speaks."""
+    return os.getenv("RANK", "0") != "0"
+
+
 def note(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    if not is_quiet():
+        tqdm.write(message, file=sys.stderr)
 
 
 def progress(items: Iterable[Any] | None, title: str, leave: bool = False, **options: Any) -> Any:
     """A progress bar, which redraws rarely when it goes to a file."""
-    interval = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(items, title, leave=leave, mininterval=interval, maxinterval=60, **options)
+    options |= {"mininterval": 0.2 if sys.stderr.isatty() else 30, "maxinterval": 60}
+    return tqdm(items, title, leave=leave, disable=is_quiet(), **options)
 
 
 def digest(*parts: object) -> str:
     """A short name for some values, the same in every process."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def read_csv(path: Path, columns: Sequence[str], kind: str) -> list[dict[str, Any]]:
+    """The rows of a table that has at least these columns."""
+    try:
+        with open(path, newline="", encoding="utf-8-sig") as file:
+            reader = csv.DictReader(file, restval="")
+            rows = [row for row in reader if any(row.values())]
+            missing = [name for name in columns if name not in (reader.fieldnames or ())]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise InputError(f"{path} is not {kind}: it is no CSV file in UTF-8") from error
+    if missing:
+        raise InputError(f"{path} is not {kind}: it has no comma-separated column '{missing[0]}'")
+    return rows
+
+
+def number(text: str, where: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"{where}: '{text}' is not a number") from None
 
 
 def write_csv(path: Path, rows: list[dict[str, Any]], columns: Sequence[str] = ()) -> None:

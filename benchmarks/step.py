@@ -19,6 +19,7 @@ from torchvision.transforms.functional import to_pil_image
 
 import barlow
 import common
+import machine
 import prepare
 from plumbing import Parser, bounded, launch
 
@@ -67,7 +68,7 @@ def thesis(cfg: barlow.Config, device: torch.device) -> list[float]:
     from transformers import ViTConfig, ViTModel
 
     torch.backends.cuda.matmul.allow_tf32 = True
-    width, depth, heads = common.ARCHS[cfg.arch]
+    width, depth, heads = common.VITS[cfg.arch][:3]
     shape = {"hidden_size": width, "num_hidden_layers": depth, "num_attention_heads": heads}
     config = ViTConfig(image_size=64, patch_size=8, intermediate_size=4 * width, **shape)
     encoder = ViTModel(config, add_pooling_layer=False)
@@ -93,7 +94,7 @@ def main() -> None:
     parser.add_argument("--steps", type=bounded(int, 1, 14), default=5, help="default: 5")
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
-    device = common.pick_device(args.device)
+    device = machine.pick_device(args.device)
     seconds = {}
     with tempfile.TemporaryDirectory() as out:
         cfg = barlow.Config(n=250 * (WARM_UP + args.steps), data="shapes", out=out, epochs=1)
@@ -102,7 +103,7 @@ def main() -> None:
             ends = stack(cfg, device)
             seconds[stack] = median(ends[i] - ends[i - 1] for i in range(WARM_UP, len(ends)))
     print(f"{device}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    print(f"barlow.py, {common.pick_precision(device)}: {seconds[ours]:.3f} s a step")
+    print(f"barlow.py, {machine.pick_precision(device)}: {seconds[ours]:.3f} s a step")
     print(f"the thesis' stack: {seconds[thesis]:.3f} s a step")
     print(f"ratio: {seconds[thesis] / seconds[ours]:.2f}")
 

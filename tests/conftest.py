@@ -1,6 +1,8 @@
 import functools
 import itertools
+import multiprocessing
 import os
+import sys
 
 import pytest
 import torch
@@ -36,3 +38,11 @@ def data(tmp_path_factory):
 def finished(data):
     """method -> the folder of its unbroken toy run. Tests must not change it."""
     return functools.cache(lambda method: train(data, data.parent / method, method=method))
+
+
+@pytest.fixture(scope="session")
+def processes():
+    if sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])  # saves 5 s a process
+    return multiprocessing.get_context("forkserver")

@@ -5,7 +5,6 @@ import csv
 import importlib
 import math
 import os
-import re
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -13,11 +12,14 @@ from unittest import mock
 import torch
 
 import common
+import methods
 
 ROOT = Path(__file__).parent.parent
 # Any script that starts a Run is a method, so a new one is tested with no edit here.
 METHODS = sorted(
-    p.stem for p in ROOT.glob("*.py") if re.search(r"= common\.Run\(", p.read_text("utf-8"))
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")]
+    if methods.is_method(path)
 )
 
 # Two steps an epoch: 4 steps of warm-up, 6 stable, then 5 of cooldown.

@@ -74,14 +74,16 @@ def test_sincos_positions_equal_lightlys_and_are_frozen():
 
 
 def test_drop_path_drops_whole_images_in_training_only():
-    blocks, ones = common.Blocks(8, 5, 1, drop_path=0.2), torch.ones(4000, 2, 8)
-    assert [block.drop_path for block in blocks] == pytest.approx([0, 0.05, 0.1, 0.15, 0.2])
-    assert blocks[-1].drop(ones).flatten(1).unique(dim=0).tolist() == [[0] * 16, [1.25] * 16]
-    assert blocks[-1].drop(ones).mean() == pytest.approx(1, abs=0.03)
-    assert torch.equal(blocks.eval()[-1].drop(ones), ones)
+    blocks, x = common.Blocks(8, 5, 1, drop_path=0.2), torch.randn(1, 2, 8).expand(300, 2, 8)
+    gates = blocks.gates(4000, x.device).flatten(2)
+    dropped = (gates == 0).float().mean(dim=(0, 2))
+    assert dropped.tolist() == pytest.approx([0, 0.05, 0.1, 0.15, 0.2], abs=0.015)
+    assert gates[:, -1].unique().tolist() == [0, 1.25]
+    assert torch.equal(blocks[0](x, None, torch.zeros(300, 2, 1, 1)), x)
+    assert blocks(x).std(dim=0).min() > 0.01 and blocks.eval()(x).std(dim=0).max() < 1e-5
 
 
 def test_only_micro_starts_from_xavier_unasked():
-    assert [arch for arch in common.ARCHS if common.ViT(arch, 8).xavier] == ["micro"]
+    assert [arch for arch in common.VITS if common.ViT(arch, 16).xavier] == ["micro"]
     weight = common.ViT("micro").blocks[0].mlp.fc1.weight.detach()
     assert float(weight.std()) == pytest.approx((2 / (64 + 256)) ** 0.5, rel=0.03)

@@ -2,7 +2,6 @@
 
 import ast
 import importlib
-import multiprocessing
 import sys
 from pathlib import Path
 from unittest import mock
@@ -25,12 +24,8 @@ import probe
 pytestmark = pytest.mark.parametrize("method", METHODS)
 
 
-@pytest.fixture(scope="module")
-def processes():
-    if sys.platform != "linux":
-        return multiprocessing.get_context("spawn")
-    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])  # saves 5 s a process
-    return multiprocessing.get_context("forkserver")
+def stem(method):
+    return method.rpartition(".")[2]
 
 
 @pytest.mark.parametrize("when", ["warmup", "stable", "save", "cooldown"])
@@ -54,7 +49,7 @@ def test_files_keep_the_contract(method, finished):
     snapshots = sorted(path.name for path in run.glob("epoch_*"))
     assert snapshots == ["epoch_0000.pt", "epoch_0002.pt", "epoch_0004.pt"]
     final, log = torch.load(run / "final.pt"), read_csv(run / "log.csv")
-    assert (final["format"], final["method"], final["config"]["n"]) == (1, method, 16)
+    assert (final["format"], final["method"], final["config"]["n"]) == (1, stem(method), 16)
     assert (final["step"], final["epoch"]) == (int(log[-1]["step"]), int(log[-1]["epoch"]))
     assert ",".join(log[0]).startswith("step,epoch,phase,lr,loss,knn,effective_rank,seconds")
     assert [(row["step"], row["phase"]) for row in log[:6:2]] == [
@@ -84,7 +79,7 @@ def test_probe_reads_the_checkpoint(method, data, finished):
     path = finished(method) / "final.pt"
     probe.main([str(path), "--data", str(data), "--out", "scores.csv"])
     (row,) = read_csv("scores.csv")
-    assert (row["method"], row["n"], row["pool"]) == (method, "16", torch.load(path)["pool"])
+    assert (row["method"], row["n"], row["pool"]) == (stem(method), "16", torch.load(path)["pool"])
 
 
 def test_monitoring_does_not_disturb_training(method, data, finished):
@@ -111,7 +106,7 @@ def test_a_step_stays_on_its_device_and_never_reads_a_value(method):
 
 
 def test_imports_only_common(method):
-    tree = ast.parse((ROOT / f"{method}.py").read_text("utf-8"))
+    tree = ast.parse((ROOT / f"{method.replace('.', '/')}.py").read_text("utf-8"))
     names = {a.name for node in ast.walk(tree) if isinstance(node, ast.Import) for a in node.names}
     names |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     assert {name.split(".")[0] for name in names} - sys.stdlib_module_names == {"common", "torch"}

@@ -37,6 +37,11 @@ def load(source, size=8):
     return task()
 
 
+def visible(folder):
+    """Its files, but for the locks."""
+    return [name for name in os.listdir(folder) if not name.endswith(".lock")]
+
+
 def summary(images):
     """Each image's grey level and label."""
     return list(zip(images.pixels[:, 0, 0, 0].tolist(), images.labels.tolist(), strict=True))
@@ -255,7 +260,7 @@ def test_images_are_decoded_once_and_again_when_they_change(monkeypatch):
     assert summary(load("set")["train"]) == [(9, -1)]
     save("set/2.bmp", 2)
     assert summary(load("set")["train"]) == [(9, -1), (2, -1)]
-    assert len(os.listdir("cache/cache-decoded")) == 2  # older versions are gone
+    assert len(visible("cache/cache-decoded")) == 2  # older versions are gone
 
 
 def test_an_interrupted_decode_leaves_no_cache(monkeypatch):
@@ -266,7 +271,7 @@ def test_an_interrupted_decode_leaves_no_cache(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(os, "fsync", interrupt)
         load("set")
-    assert not os.listdir("cache/cache-decoded")
+    assert not visible("cache/cache-decoded")
     assert summary(load("set")["train"]) == [(1, -1)]
 
 
@@ -309,7 +314,7 @@ def test_a_failed_download_says_what_to_do_and_that_works(archive):
         InputError, match=r"404.* mirror http\S+mirror.zip .*put it at cache.set.zip$"
     ):
         load("tiny-imagenet")
-    assert not os.listdir("cache")
+    assert not visible("cache")
     Path("cache/set.zip").write_bytes(archive.read_bytes()[:-1])
     with pytest.raises(InputError, match="fails its checksum"):
         load("tiny-imagenet")

@@ -11,6 +11,7 @@ import torch
 from helpers import read_csv, write_vtab
 
 import probe
+import scores
 from plumbing import InputError
 
 
@@ -73,9 +74,9 @@ def test_a_partial_bundle_is_called_partial():
 def test_means_give_the_thesis_table():
     """Its 1k row: the overall mean is over tasks, not over groups."""
     published = {"natural": 21.5, "specialized": 67.9, "structured": 27.2}
-    groups = probe.VTAB_GROUPS.items()
+    groups = scores.VTAB_GROUPS.items()
     rows = [{"task": t, "best": published[g], "last": 0} for g, tasks in groups for t in tasks]
-    means = {row["task"]: round(row["best"], 1) for row in probe.vtab_means(rows)}
+    means = {row["task"]: round(row["best"], 1) for row in scores.vtab_means(rows)}
     assert means == {f"mean_{group}": value for group, value in published.items()} | {"mean": 33.7}
 
 

@@ -25,6 +25,7 @@ from helpers import (
 import barlow
 import checkpoints
 import common
+import machine
 from plumbing import InputError
 
 
@@ -128,7 +129,7 @@ def test_second_monitor_scores_vtab_validation_and_changes_nothing_else(data, fi
 def test_without_readings_the_cooldown_starts_from_the_last_step(data, steps):
     run = train(data, flags="--eval-every 0 --save-every 0")
     assert [step["step"] for step in steps] == list(range(15))
-    assert sorted(os.listdir(run)) == ["final.pt", "last.pt", "log.csv", "stable.pt"]
+    assert sorted(os.listdir(run)) == ["final.pt", "last.pt", "log.csv", "run.json", "stable.pt"]
     assert {row["knn"] + row["effective_rank"] for row in read_csv(run / "log.csv")} == {""}
 
 
@@ -300,7 +301,7 @@ def test_precision_follows_the_hardware_not_emulation(monkeypatch, device, nativ
 
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", is_supported)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert common.pick_precision(torch.device(device)) == expected
+    assert machine.pick_precision(torch.device(device)) == expected
 
 
 def test_a_budget_of_steps_is_exact(data, steps):

@@ -3,7 +3,6 @@
 import hashlib
 import random
 
-import numpy as np
 import pytest
 import torch
 
@@ -51,7 +50,8 @@ def test_every_prefix_is_balanced_for_any_class_sizes():
 
 
 def numbered(labels):
-    return prepare.Images(torch.zeros(len(labels), 3, 1, 1), labels, np.arange(len(labels)))
+    rows = torch.arange(len(labels))
+    return prepare.Images(torch.zeros(len(labels), 3, 1, 1), rows, labels, rows.numpy())
 
 
 def test_halves_and_hold_out_cut_each_class_in_its_own_order():

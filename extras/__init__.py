@@ -1,0 +1,1 @@
+"""More method scripts of the same form, beyond the five."""

@@ -1,0 +1,123 @@
+"""SimCLR: among all other views in the batch, pick out the one of the same image.
+
+Two views of each of B images go through the same encoder and projector, which gives 2 B vectors z
+of unit length. Each is an anchor i, with a partner i' and 2 B - 2 negatives:
+
+    loss = (1 / B) * sum_i -log( exp(z_i . z_i' / tau) / sum_{j != i} exp(z_i . z_j / tau) )
+
+Why it does not collapse: the negatives. If all views looked alike, the loss would stay at
+2 log(2 B - 1). Unlike moco.py there is no teacher, and the gradient flows through both views.
+
+Method: Chen et al. 2020, "A Simple Framework for Contrastive Learning of Visual Representations".
+It has no recipe for a ViT, so there the optimiser is barlow.py's and the temperature is ours. With
+--arch resnet50 both are the critical-periods paper's.
+
+    python extras/simclr.py --n 4000 --seed 43
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import common
+from common import flag
+
+
+@dataclass
+class Config(common.Config):
+    """Added to the shared flags. A ViT trains with AdamW, and a ResNet with SGD."""
+
+    lr: float = flag(None, "peak learning rate; 5e-4, or 0.3 for a ResNet", least=0)
+    temperature: float = flag(None, "tau; 0.2, or 0.1 for a ResNet", least=1e-3)
+    clip: float = flag(None, "the gradient's largest norm; 1, or none for a ResNet", least=1e-6)
+    weight_decay: float = flag(1e-4, "on every parameter; for a ResNet, not on 1-D ones", least=0)
+    output_width: int = flag(128, "D, the width of z", least=1)
+    min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
+    blur: bool = flag(False, "blur half of the views, as the paper does at 224 pixels")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.arch == "resnet50":
+            self.fill(lr=0.3, temperature=0.1, clip=math.inf)
+        self.fill(lr=5e-4, temperature=0.2, clip=1.0)
+
+
+def simclr_loss(z: Tensor, temperature: float) -> Tensor:
+    """z is (2 B, D): the first view of every image, then the second."""
+    z, rows = F.normalize(z, dim=1), torch.arange(len(z), device=z.device)
+    logits = (z @ z.T / temperature).masked_fill(rows[:, None] == rows, -math.inf)  # not itself
+    partners = (rows + len(z) // 2) % len(z)
+    return 2 * F.cross_entropy(logits, partners)  # the official code adds the two views' means
+
+
+class Model(nn.Module):
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.encoder = common.encoder(cfg)
+        width, last_norm = self.encoder.width, nn.BatchNorm1d(cfg.output_width)
+        last_norm.bias.requires_grad_(False)  # a gain, but no shift
+        self.projector = nn.Sequential(
+            nn.Linear(width, width, bias=False),
+            nn.BatchNorm1d(width),
+            nn.ReLU(),
+            nn.Linear(width, width, bias=False),
+            nn.BatchNorm1d(width),
+            nn.ReLU(),
+            nn.Linear(width, cfg.output_width, bias=False),
+            last_norm,
+        )
+        for weight in self.projector[::3].parameters():  # the three Linears'
+            nn.init.normal_(weight, std=0.01)
+
+    def views(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Images (B, 3, S, S) in [0, 1] -> two views, each drawn by the same recipe."""
+
+        def view() -> Tensor:
+            x = common.random_crop(images, scale=(self.cfg.min_crop, 1))
+            x = common.random_flip(x)
+            if self.cfg.colour:
+                x = common.random_jitter(
+                    x, p=0.8, brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2
+                )
+                x = common.random_grayscale(x, p=0.2)
+            if self.cfg.blur:
+                x = common.random_blur(x, p=0.5)
+            return common.normalize(x)
+
+        return view(), view()
+
+    def forward(self, view_a: Tensor, view_b: Tensor) -> Tensor:
+        z = self.projector(self.encoder(torch.cat([view_a, view_b])))  # BatchNorm sees both views
+        with torch.autocast(z.device.type, enabled=False):
+            return simclr_loss(z.float(), self.cfg.temperature)
+
+
+def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
+    if cfg.arch == "resnet50":
+        return torch.optim.SGD(common.decay_groups(model, cfg.weight_decay), cfg.lr, momentum=0.9)
+    return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
+
+
+def main(cfg: Config) -> None:
+    device = common.setup(cfg)
+    model = Model(cfg).to(device)
+    opt = optimizer(model, cfg)
+    run = common.Run(cfg, model, opt, encoder=model.encoder)
+
+    for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
+        views = model.views(images)
+        with run.autocast:
+            loss = model(*views)
+        opt.zero_grad()
+        run.backward(loss)
+        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.clip)
+        run.update()
+        run.log(loss=loss, grad_norm=grad_norm)
+
+
+if __name__ == "__main__":
+    common.launch(lambda: main(common.parse(Config)))

@@ -1,0 +1,155 @@
+"""VICReg: make two views agree, keep every feature varying, and keep the features uncorrelated.
+
+Where barlow.py standardises the projections and asks one matrix to do it all, this leaves them
+as they are, (B, D) for each view, and has a term for each wish:
+
+    invariance    = mean over images and features of (z_a - z_b)^2
+    variance(z)   = mean over features of max(0, 1 - std(z_j))
+    covariance(z) = sum_{i != j} cov(z_i, z_j)^2 / D
+    loss          = 25 invariance + 25 (variance(z_a) + variance(z_b)) / 2
+                    + covariance(z_a) + covariance(z_b)
+
+Why it does not collapse: constant features pay the whole variance term, and features that copy
+each other pay the covariance term.
+
+Method: Bardes, Ponce and LeCun 2022, "VICReg: Variance-Invariance-Covariance Regularization for
+Self-Supervised Learning". It has no recipe for a ViT, so there the optimiser is barlow.py's. With
+--arch resnet50 it is the critical-periods paper's, as are the views.
+
+    python extras/vicreg.py --n 4000 --seed 43
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import common
+from common import flag
+
+
+@dataclass
+class Config(common.Config):
+    """Added to the shared flags. A ViT trains with AdamW, and a ResNet with LARS."""
+
+    lr: float = flag(None, "peak learning rate; 5e-4, or 0.2 for a ResNet", least=0)
+    weight_decay: float = flag(None, "1e-4; for a ResNet 1e-6, and not on 1-D tensors", least=0)
+    clip: float = flag(None, "the gradient's largest norm; 1, or none for a ResNet", least=1e-6)
+    projector_width: int = flag(1024, "D, the width of the projector's three layers", least=1)
+    invariance_weight: float = flag(25.0, "the paper's lambda", least=0)
+    variance_weight: float = flag(25.0, "the paper's mu", least=0)
+    covariance_weight: float = flag(1.0, "the paper's nu", least=0)
+    min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
+    blur: bool = flag(False, "blur half of the views, as the paper does at 224 pixels")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.arch == "resnet50":
+            self.fill(lr=0.2, weight_decay=1e-6, clip=math.inf)
+        self.fill(lr=5e-4, weight_decay=1e-4, clip=1.0)
+
+
+def variance(z: Tensor) -> Tensor:
+    # A hinge on the standard deviation. One on the variance would have no gradient at a collapse.
+    return F.relu(1 - (z.var(dim=0) + 1e-4).sqrt()).mean()
+
+
+def covariance(z: Tensor) -> Tensor:
+    z = z - z.mean(dim=0)
+    c = z.T @ z / (len(z) - 1)  # (D, D)
+    return (c.square().sum() - c.diagonal().square().sum()) / len(c)
+
+
+def vicreg_loss(z_a: Tensor, z_b: Tensor, cfg: Config) -> Tensor:
+    return (
+        cfg.invariance_weight * F.mse_loss(z_a, z_b)
+        + cfg.variance_weight * (variance(z_a) + variance(z_b)) / 2  # the official code's half
+        + cfg.covariance_weight * (covariance(z_a) + covariance(z_b))
+    )
+
+
+class Model(nn.Module):
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.encoder = common.encoder(cfg)
+        width = cfg.projector_width
+        self.projector = nn.Sequential(  # the paper's expander
+            nn.Linear(self.encoder.width, width),
+            nn.BatchNorm1d(width),
+            nn.ReLU(),
+            nn.Linear(width, width),
+            nn.BatchNorm1d(width),
+            nn.ReLU(),
+            nn.Linear(width, width, bias=False),  # no norm after it, or the hinge would be trivial
+        )
+
+    def views(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Images (B, 3, S, S) in [0, 1] -> two views, each drawn by the same recipe."""
+
+        def view() -> Tensor:
+            x = common.random_crop(images, scale=(self.cfg.min_crop, 1))
+            x = common.random_flip(x)
+            if self.cfg.colour:
+                x = common.random_jitter(
+                    x, p=0.8, brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2
+                )
+                x = common.random_grayscale(x, p=0.2)
+            if self.cfg.blur:
+                x = common.random_blur(x, p=0.5)
+            return common.normalize(x)
+
+        return view(), view()
+
+    def forward(self, view_a: Tensor, view_b: Tensor) -> Tensor:
+        z_a = self.projector(self.encoder(view_a))  # (B, D). One pass for each view, so that
+        z_b = self.projector(self.encoder(view_b))  # BatchNorm never mixes the two.
+        with torch.autocast(z_a.device.type, enabled=False):
+            return vicreg_loss(z_a.float(), z_b.float(), self.cfg)
+
+
+class Lars(torch.optim.SGD):
+    """SGD with momentum, once each matrix's gradient is scaled to 0.001 of that matrix's norm."""
+
+    def __init__(self, model: nn.Module, lr: float, weight_decay: float) -> None:
+        super().__init__(model.parameters(), lr, momentum=0.9)
+        self.decay = weight_decay
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> Any:  # type: ignore[override]
+        for weight in self.param_groups[0]["params"]:
+            if weight.ndim > 1:  # biases and gains are neither decayed nor scaled
+                gradient = weight.grad.add_(weight, alpha=self.decay)
+                norms = torch.stack([weight.norm(), gradient.norm()])
+                gradient *= torch.where(norms.min() > 0, 0.001 * norms[0] / norms[1], 1)
+        super().step()
+
+
+def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
+    if cfg.arch == "resnet50":
+        return Lars(model, cfg.lr, cfg.weight_decay)
+    return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
+
+
+def main(cfg: Config) -> None:
+    device = common.setup(cfg)
+    model = Model(cfg).to(device)
+    opt = optimizer(model, cfg)
+    run = common.Run(cfg, model, opt, encoder=model.encoder)
+
+    for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
+        views = model.views(images)
+        with run.autocast:
+            loss = model(*views)
+        opt.zero_grad()
+        run.backward(loss)
+        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.clip)
+        run.update()
+        run.log(loss=loss, grad_norm=grad_norm)
+
+
+if __name__ == "__main__":
+    common.launch(lambda: main(common.parse(Config)))
