@@ -16,7 +16,7 @@ class Rule:
 
     tolerance: float = 0.05  # flat: changing by less than this share of the peak in 10% of the run
     drop: float = 0.2  # past the peak: lower than it by this share, or a broad top would be flat
-    patience: int | None = None  # p; otherwise a tenth of the readings, and at least 3
+    patience: int | None = None  # p; otherwise 5% of the readings, and at least 3
 
 
 def smooth(epochs: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -45,6 +45,6 @@ def find(
     peak = int(heights.argmax())
     is_flat = np.abs(slopes) * x[-1] / 10 < rule.tolerance * heights[peak]
     is_flat &= heights <= (1 - rule.drop) * heights[peak]
-    p = rule.patience or max(3, len(x) // 10)
+    p = rule.patience or max(3, len(x) // 20)
     closures = (i for i in range(peak, len(x) - p + 1) if is_flat[i : i + p].all())
     return int(x[peak]), next((int(x[i]) for i in closures), None)

@@ -250,7 +250,8 @@ case $target in
     ;;
   test)
     use_python "[test,peers]" pytest matplotlib
-    cd "$root" && "$python" -m pytest "${@:2}"
+    "$python" -c "import xdist" 2>/dev/null && cores="-n 2 --dist worksteal" || cores=
+    cd "$root" && "$python" -m pytest $cores "${@:2}"
     ;;
   lint)
     use_python "[lint]" ruff mypy tqdm-stubs matplotlib

@@ -10,7 +10,8 @@ from helpers import train
 
 import prepare
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if "TEST_DEVICE" not in os.environ:  # see test_device.py
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing lightly calls its maker's server
 torch.set_num_threads(1)  # the tensors here are too small for a second thread to pay
 
@@ -44,5 +45,5 @@ def finished(data):
 def processes():
     if sys.platform != "linux":
         return multiprocessing.get_context("spawn")
-    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])  # saves 5 s a process
+    multiprocessing.set_forkserver_preload(["common"])  # saves 5 s a process
     return multiprocessing.get_context("forkserver")

@@ -2,9 +2,13 @@
 
 import copy
 import csv
+import glob
 import importlib
 import math
 import os
+import runpy
+import shlex
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -172,3 +176,36 @@ def write_vtab(root, tasks, images_per_list=6):
         for name, lines in lists.items():
             (root / task / f"{name}.txt").write_text("".join(lines))
     return root
+
+
+def drawn(figure):
+    """What a matplotlib figure holds: panel -> line -> x -> y."""
+
+    def title(axes):
+        return axes.get_title().replace("\n", " ").replace(" +", "+")
+
+    return {
+        title(axes): {
+            line.get_label(): dict(zip(*line.get_data(), strict=True)) for line in axes.lines
+        }
+        for axes in figure.axes
+    }
+
+
+def run_script(path, arguments):
+    with mock.patch.object(sys, "argv", [str(path), *arguments]):
+        runpy.run_path(str(path), run_name="__main__")
+
+
+def expanded(words):
+    return [name for word in words for name in (sorted(glob.glob(word)) if "*" in word else [word])]
+
+
+def run_command(line):
+    """A job of run_all.sh, with its Python steps in this process."""
+    for step in line.split(" && "):
+        program, *words = shlex.split(step)
+        if program == "touch":
+            Path(words[0]).touch()
+        elif program != "cd":
+            run_script(words[0], expanded(words[1:]))

@@ -1,0 +1,169 @@
+"""Fast equals plain, and a step never waits for its device.
+
+By default this runs on the CPU, and traces each graph without generating code. TEST_DEVICE=cuda, or
+TEST_DEVICE=cpu, uses that device and the real compiler, which takes minutes.
+"""
+
+import importlib
+import itertools
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import METHODS, read_csv, train
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import common
+import machine
+import probe
+from plumbing import InputError
+
+DEVICE = os.getenv("TEST_DEVICE", "cpu")
+MODES = ["on", "graphs"] if DEVICE.startswith("cuda") else ["on"]
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The code of each graph that is compiled. A graph break is an error."""
+    codes, compile = [], torch.compile
+
+    def record(function, dynamic, options):
+        def backend(graph, inputs):
+            codes.append(graph.code)
+            if "TEST_DEVICE" not in os.environ:
+                return graph.forward
+            return torch._inductor.compile(graph, inputs, options)
+
+        return compile(function, dynamic=dynamic, fullgraph=True, backend=backend)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", record)
+    monkeypatch.setitem(common.VITS, "micro", (64, 2, 2, 8))  # half the blocks to trace
+    return codes
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("method", METHODS)
+def test_the_compiled_path_gives_the_plain_losses(method, mode, data, graphs, monkeypatch):
+    """Through warm-up, every ramp, a deficit, a resume, a rewind and a cooldown."""
+    read, update = common.Monitor.read, common.Run.update
+
+    def peaks_early(*args):
+        return read(*args) | {"knn": next(scores)}
+
+    def interrupt(run):
+        if run.state.step == 5 and not interrupted:
+            interrupted.append(len(graphs))
+            raise KeyboardInterrupt
+        update(run)
+
+    monkeypatch.setattr(common, "SAVING_SHARE", float("inf"))
+    monkeypatch.setattr(common.Monitor, "read", peaks_early)
+    flags = f"--device {DEVICE} --deficit 0:1 --lr 1e-4"
+    flags += " --small-crops 1" * ("dino" in method)
+    scores, interrupted = itertools.count(99, -1), []
+    train(data, "plain", f"{flags} --compile off", method)
+    monkeypatch.setattr(common.Run, "update", interrupt)
+    scores = itertools.count(99, -1)
+    with pytest.raises(KeyboardInterrupt):
+        train(data, "fast", f"{flags} --compile {mode}", method)
+    train(data, "fast", f"{flags} --compile {mode}", method)
+
+    plain, fast = (read_csv(f"{run}/log.csv")[1:] for run in ("plain", "fast"))
+    assert [row["step"] for row in fast] == "2 4 6 8 10 6 8 9".split()
+    for column in ("loss", "grad_norm", "effective_rank"):
+        values = [[float(row[column]) for row in log] for log in (fast, plain)]
+        assert values[0] == pytest.approx(values[1], rel=5e-3), column
+    # The monitor's encoder, the views and the loss: once each, or once more for the new model.
+    assert interrupted == [3] and len(graphs) <= 6 and len(set(graphs)) == 3
+
+
+def test_compiled_graphs_do_not_depend_on_n_or_seed(data, graphs):
+    """The compiler's cache is keyed on the graph, so it serves every point of a curve."""
+    for out, flags in (("a", "--n 8 --seed 1"), ("b", "--n 24 --seed 2")):
+        torch.compiler.reset()
+        train(data, out, f"--device {DEVICE} --compile on --steps 1 --eval-every 0 {flags}")
+    assert len(graphs) == 4 and graphs[:2] == graphs[2:]
+
+
+class Reads(TorchDispatchMode):
+    """Counts the operations that need a tensor's values on the host."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        waits = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
+        self.count += function.overloadpacket.__name__ in waits
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_nothing_in_a_step_waits_for_the_device(method, data, monkeypatch):
+    """From one batch to the next, in the middle of an epoch: optimiser, teacher and log too."""
+    batch, reads, counts = common.Run._batch, Reads(), []
+
+    def watch(run):
+        counts.append(reads.count)
+        if DEVICE.startswith("cuda"):
+            torch.cuda.set_sync_debug_mode("error" if run.state.step == 1 else "default")
+        return batch(run)
+
+    monkeypatch.setattr(common.Run, "_batch", watch)
+    with reads:
+        flags = f"--device {DEVICE} --n 32 --steps 4 --schedule cosine --eval-every 0"
+        train(data, flags=flags, method=method)
+    assert counts[1] == counts[2] < reads.count
+
+
+@pytest.mark.parametrize("room", [0, 10**9])
+def test_images_on_the_host_or_on_the_device_train_alike(data, finished, monkeypatch, room):
+    monkeypatch.setattr(machine, "room_for_images", lambda device: room)
+    images = common.subset(common.Config(data=str(data), image_size=32, cache="cache"))[0]
+    assert torch.is_tensor(images.to(torch.device(DEVICE)).store) == bool(room)
+    run = train(data, flags=f"--device {DEVICE}")
+    ours, usual = (read_csv(r / "log.csv") for r in (run, finished("barlow")))
+    assert ours[0]["knn"] == usual[0]["knn"]
+    if DEVICE == "cpu":  # a GPU draws other views
+        assert ours[-1]["loss"] == usual[-1]["loss"]
+
+
+def test_the_evaluators_run_on_the_device(data, finished):
+    flags = f"--data {data} --protocol knn finetune --epochs 1 --device {DEVICE}"
+    probe.main([str(finished("barlow") / "final.pt"), *flags.split(), "--precision", "fp32"])
+    knn, _ = read_csv("runs/probe.csv")
+    probe.main([knn["checkpoint"], "--data", str(data), "--protocol", "knn", "--device", "cpu"])
+    assert read_csv("runs/probe.csv")[-1]["last"] == knn["last"]
+    out = ["--out", "trace.csv", "--batches", "2", "--device", DEVICE]
+    importlib.import_module("fisher").main([str(finished("barlow")), *out])
+    assert all(float(row["trace"]) > 0 for row in read_csv(Path("trace.csv")))
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, "on"),
+        ({"capability": (7, 5)}, "off"),  # a T4
+        ({"system": "Windows"}, "off"),
+        ({"compiler": None}, "off"),
+        ({"triton": None}, "off"),
+        ({"device": "mps"}, "off"),
+        ({"device": "cpu"}, "off"),
+        ({"steps": 300}, "off"),
+        ({"processes": 2}, "off"),
+    ],
+)
+def test_compiling_is_chosen_only_where_it_can_work(monkeypatch, change, expected):
+    usual = {"capability": (8, 6), "system": "Linux", "compiler": "gcc", "triton": True}
+    it = SimpleNamespace(**usual | {"device": "cuda", "steps": 4000, "processes": 1} | change)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: it.capability)
+    monkeypatch.setattr(machine.platform, "system", lambda: it.system)
+    monkeypatch.setattr(machine.shutil, "which", lambda _: it.compiler)
+    monkeypatch.setattr(machine, "find_spec", lambda _: it.triton)
+    assert machine.pick_compile(torch.device(it.device), it.steps, it.processes) == expected
+
+
+def test_cuda_graphs_need_cuda(data):
+    with pytest.raises(InputError, match="needs a CUDA device"):
+        train(data, flags="--compile graphs")
