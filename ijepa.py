@@ -59,6 +59,11 @@ class Config(common.Config):
     allow_overlap: bool = flag(False, "leave target patches in the context")
     min_keep: int = flag(4, "a context has more patches; if official, so has a target", least=0)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.masks == "official":  # its shapes change with every batch
+            self.compile = "off"
+
 
 class Predictor(nn.Module):
     def __init__(self, encoder: common.ViT, width: int, depth: int) -> None:

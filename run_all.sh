@@ -213,17 +213,18 @@ demo() {
     local method=$1 pictures=$2
     pretrain $method $method 4000 42 --arch micro --image-size 32 --schedule cosine \
       --batch-size 100 --warmup-steps 50 --eval-every 4 --save-every 1000 "${@:3}"
-    probe "epoch_0000.pt final.pt" shapes --standardize
+    probe "epoch_0000.pt final.pt" shapes
     for name in views $pictures; do picture $name; done
   }
-  one dino attention --epochs 32 --lr 1e-3 --head-width 256 --prototypes 256 --small-crops 2 \
-    --min-crop 0.5 --momentum 0.99 --teacher-temperature 0.03
-  one ijepa "" --epochs 40 --lr 3e-3 --momentum 0.98 --predictor-depth 2 --predictor-width 64
-  one mae reconstructions --epochs 60 --lr 3e-3 --decoder-depth 1 --decoder-width 64
-  one moco "" --epochs 20 --lr 1e-3 --head-width 256
-  one barlow "correlation neighbours" --epochs 24 --lr 1e-3 --projector-width 256 --save-every 2
+  one dino attention --epochs 32 --batch-size 50 --lr 1e-3 --head-width 128 --prototypes 128 \
+    --small-crops 0 --min-crop 0.5 --momentum 0.99 --teacher-temperature 0.015
+  one ijepa "" --epochs 80 --lr 3e-3 --momentum 0.97 --predictor-depth 1 --predictor-width 64
+  one mae reconstructions --epochs 64 --batch-size 50 --lr 3e-3 --decoder-depth 1 \
+    --decoder-width 64 --mask-ratio 0.5 --min-crop 0.7
+  one barlow "correlation neighbours" --epochs 32 --lr 1e-3 --projector-width 256 --save-every 2
   trace --batches 8
-  probe random shapes --standardize --arch micro --image-size 32
+  probe random shapes --arch micro --image-size 32
+  one moco "" --epochs 16 --lr 1e-3 --head-width 256
 }
 
 # --------------------------------------------------------------------------------------------------

@@ -9,7 +9,7 @@ from PIL import Image
 def draw_shapes(name: str) -> Image.Image:
     """A disc or a triangle, filled with one of five patterns: the name's last digit says which.
 
-    Colours, place, size, turn and the pattern's period and phase are random, so the average image
+    Tints, place, size, turn and the pattern's period and phase are random, so the average image
     of every class is much the same, and a random encoder finds little to separate them by.
     """
     rng = np.random.RandomState(zlib.crc32(name.encode()))
@@ -28,8 +28,10 @@ def draw_shapes(name: str) -> Image.Image:
 
     rows, columns, rings = wave(y), wave(x), wave(radius)
     fill = (rows, columns, 2 * rows * columns, rows + columns, rings)[pattern].clip(-1, 1)
-    dark, light = rng.uniform(0, 0.45, 3), rng.uniform(0.55, 1, 3)
-    left, right = rng.uniform(0.2, 0.8, (2, 3))
+    # Faint tints only. Strong ones tell images apart so easily that DINO learns nothing else.
+    dark, light, left, right = np.array([[0.1], [0.9], [0.5], [0.5]]) + rng.uniform(
+        -0.06, 0.06, (4, 3)
+    )
     shape = dark + (light - dark) * (fill[..., None] + 1) / 2
     background = left + (right - left) * np.linspace(0, 1, 64)[:, None]
     cover = (rng.uniform(22, 30) - inside).clip(0, 1)[..., None]  # soft over one pixel

@@ -1,0 +1,73 @@
+"""That the benchmark and gpu-check measure what they say. Nothing here asserts a speed."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import ROOT, read_csv
+
+import prepare
+from benchmarks import gpu_check, speed
+from plumbing import InputError
+
+
+def test_the_clock_leaves_out_the_warm_up(monkeypatch):
+    clock = speed.Clock(torch.device("cpu"), warm_up=2, steps=3)
+    monkeypatch.setattr(speed, "now", lambda _: clock.count)
+    with pytest.raises(speed.Enough):
+        while True:
+            clock.tick()
+    assert clock.times == [0, 2, 5]
+
+
+def test_a_barlow_step_is_about_a_teraflop():
+    tokens, block = 500 * 65, 2 * 12 * 192**2 + 4 * 65 * 192
+    last = 2 * 2 * 192**2  # of the last block, only keys and values are needed for every token
+    counted = speed.arithmetic("barlow", SimpleNamespace(arch="tiny", batch_size=None))
+    assert counted == pytest.approx(3 * tokens * (11 * block + last), rel=0.04)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader")
+@pytest.mark.parametrize("case", [c for c in speed.CASES if c != "barlow:tuned"])
+def test_each_case_runs(case, monkeypatch, data):
+    for peer in ("lightly", "timm", "transformers"):
+        pytest.importorskip(peer)
+    images = prepare.for_pretraining(str(data), 64, str(data.parent / "cache"))[0]
+    images = images[torch.arange(2000) % 40]
+    monkeypatch.setattr(prepare, "for_pretraining", lambda *_: (images, images))
+    monkeypatch.setitem(speed.common.VITS, "micro", (16, 1, 2, 8))
+    ticks = iter([100, 107, 109])
+    monkeypatch.setattr(speed, "now", lambda _: next(ticks))
+    flags = "--arch micro --batch-size 4 --steps 1 --device cpu".split()
+    timing = speed.run_case(speed.parse([case, *flags]))
+    assert (timing["first"], timing["seconds"], timing["compile"]) == (100, 2, 5)
+
+
+def test_the_table_has_ratios_and_names_a_failure(monkeypatch):
+    def child(command, **_):
+        seconds = {"barlow:ours": 2, "barlow:thesis": 7}.get(command[4])
+        timing = json.dumps({"seconds": seconds, "first": 0, "compile": 0, "peak": 1})
+        return SimpleNamespace(returncode=not seconds, stdout=timing, stderr="...\nno compiler\n")
+
+    monkeypatch.setattr(speed.subprocess, "run", child)
+    monkeypatch.setattr(speed, "matmul_rate", lambda _: 1e12)
+    monkeypatch.setattr(prepare, "for_pretraining", lambda *_: None)
+    speed.main(speed.CASES[:3])
+    ours, thesis, tuned = read_csv("runs/benchmark.csv")
+    assert (thesis["ours_is_faster_by"], tuned["error"]) == ("3.5", "no compiler")
+    assert float(ours["matmul_share"]) == pytest.approx(0.52, abs=0.02)
+
+
+def test_gpu_check_judges_a_run_and_writes_one_file(data, monkeypatch):
+    with pytest.raises(InputError, match="needs a CUDA GPU"):
+        gpu_check.main([])
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    toy = "--n 8 --image-size 8 --epochs 3 --eval-every 1 --min-cooldown-steps 1"
+    flags = ["--parts", "barlow", "--device", "cpu", "--data", str(data), "--flags=--arch micro"]
+    with pytest.raises(SystemExit):  # a toy run is not the authors'
+        gpu_check.main([*flags, f"--barlow-flags={toy}"])
+    result = json.loads(Path("runs/gpu-check.json").read_text())["barlow"]
+    assert len(result["knn"]) == 3 and result["peak_knn"] == pytest.approx(sum(result["knn"]) / 3)
+    assert not result["passed"]

@@ -1,0 +1,131 @@
+"""Every command and snippet in the README and docs/, page by page and in order, at toy size."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, TOY, read_csv, run_script, write_vtab
+
+import checkpoints
+import common
+import methods
+import prepare
+from benchmarks import speed
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OTHER_PROGRAMS = {"parallel", "sbatch", "pip", "source"}
+TOY_FLAGS = {
+    "probe": "--epochs 1 --precision fp32",
+    "fisher": "--batches 2",
+    "plot": "",
+    "prepare": "",
+}
+
+
+def blocks(page):
+    return re.findall(r"```(bash|python)\n(.*?)```", page.read_text("utf-8"), re.S)
+
+
+def run_python(name, words):
+    stem = Path(name).stem
+    path = Path(name) if Path(name).exists() else ROOT / name
+    if stem in TOY_FLAGS:
+        words = [str(ROOT / w) if w.startswith("results/") else w for w in words]
+        return run_script(path, [*words, *TOY_FLAGS[stem].split()])
+    cfg = common.parse(methods.import_script(path).Config, words)  # the folder is the real one's
+    out = cfg.out or checkpoints.default_folder(stem, cfg)
+    toy = [*TOY.split(), "--schedule", cfg.schedule, "--epochs", "2", "--out", str(out)]
+    run_script(path, [*words, *toy, "--min-cooldown-steps", "1", "--save-every", "1"])
+
+
+def run_target(variables, words):
+    """test_experiments.py runs every target's jobs, so here it is enough that they are planned."""
+    target = words[words[:1] == ["jobs"] :][:1]
+    if target == ["benchmark"]:
+        speed.parse(words[1:])
+    elif target not in (["test"], ["lint"], ["gpu-check"]):
+        environment = os.environ | variables | {"PYTHON": sys.executable}
+        command = ["bash", ROOT / "run_all.sh", "jobs", *target]
+        assert subprocess.run(command, env=environment, capture_output=True, check=True).stdout
+
+
+def run_line(line):
+    words = shlex.split(line.partition(" > ")[0], comments=True)
+    variables = {}
+    while words and re.match(r"[A-Z_]+=", words[0]):
+        variables.update([words.pop(0).split("=", 1)])
+    if not words or words[0] in OTHER_PROGRAMS:
+        return
+    if words[0] == "torchrun":  # test_parallel.py runs the launcher
+        words = ["python", *words[words.index("--") + 1 :]]
+    if words[:2] == ["python", "-m"]:
+        words = ["python", words[2].replace(".", "/") + ".py", *words[3:]]
+    if words[0] == "python":
+        run_python(words[1], words[2:])
+    else:
+        assert words[:2] == ["bash", "run_all.sh"], line
+        run_target(variables, words[2:])
+
+
+def follow(page, data, monkeypatch):
+    """Returns the variables that the page's Python left."""
+    for name in ("eurosat", "tiny-imagenet-200", "cifar10-10k"):
+        shutil.copytree(data, name)
+    shutil.copy(ROOT / "barlow.py", ".")
+    bundle, find = write_vtab(Path("bundle"), ["cifar", "eurosat"]), prepare.find_tasks
+    toys = {"tiny-imagenet": data, "cifar10": data, "vtab": bundle}
+    monkeypatch.setattr(prepare, "find_tasks", lambda s, *a: find(str(toys.get(s, s)), *a))
+    monkeypatch.setattr(prepare, "download", lambda source, _: toys[source])
+    variables = {}
+    for language, text in blocks(page):
+        if language == "python":
+            exec(text, variables)
+        else:
+            for line in text.replace("\\\n", " ").splitlines():
+                run_line(line)
+    return variables
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+)
+def test_its_commands_run(page, data, monkeypatch):
+    if page.name == "own-images.md":
+        pytest.importorskip("timm")
+    left = follow(page, data, monkeypatch)
+    if page.name == "own-images.md":  # for both poolings
+        snippet = next(text for language, text in blocks(page) if language == "python")
+        for run, pool in (("runs/eurosat", "cls"), ("runs/ijepa", "mean")):
+            exec(snippet.replace("runs/eurosat", run), left)
+            expected = torch.tensor(left["exported"]["features"][0])
+            torch.testing.assert_close(left["feature"], expected, atol=1e-4, rtol=0)
+            assert left["saved"]["pool"] == pool
+    if page.name == "methods.md":  # the added method is its own, to the evaluators too
+        ours, added = (read_csv(f"runs/{r}/log.csv")[1] for r in ("barlow_n4000_seed43", "hsic"))
+        assert float(added["loss"]) > 2 * float(ours["loss"])
+        assert read_csv("runs/probe.csv")[0]["method"] == "hsic"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_its_links_lead_somewhere(page):
+    for link in re.findall(r'(?:\]\(|src=")([^)":]+)[)"]', page.read_text("utf-8")):
+        file, _, anchor = link.partition("#")
+        assert (target := page.parent / file if file else page).exists(), link
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in {
+                re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles
+            }, link
+
+
+def test_the_readme_counts_each_scripts_lines():
+    counts = re.findall(r"^\| \[(\w+\.py)\].* \| (\d+) \|$", PAGES[0].read_text("utf-8"), re.M)
+    assert len(counts) == 5
+    for name, count in counts:  # to the nearest ten or so, so that a small edit fails no test
+        assert int(count) == pytest.approx((ROOT / name).read_text("utf-8").count("\n"), rel=0.15)
