@@ -80,13 +80,20 @@ def load(path: str | Path) -> Checkpoint:
     return {"flags": ""} | checkpoint
 
 
-def selected(folder: Path) -> Path:
-    if not (folder / SELECTED).exists():
-        raise InputError(
-            f"fisher.py has selected no checkpoint in {folder}: it has not run there, or the "
-            "critical period has not closed. Name a checkpoint yourself"
+class NoneSelected(InputError):
+    """A result as much as a mistake: a critical period need not close."""
+
+
+def resolve(path: Path) -> Path:
+    """RUN/selected.txt stands for the checkpoint that it names."""
+    if path.name != SELECTED:
+        return path
+    if not path.exists():
+        raise NoneSelected(
+            f"fisher.py has selected no checkpoint in {path.parent}: it has not run there, or the "
+            "critical period has not closed"
         )
-    return folder / (folder / SELECTED).read_text(encoding="utf-8-sig").strip()
+    return path.parent / path.read_text(encoding="utf-8-sig").strip()
 
 
 def binding_settings(cfg: Any) -> dict[str, Any]:

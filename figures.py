@@ -5,7 +5,6 @@ A figure is a function that yields one Point for each seed's measurement.
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -42,18 +41,30 @@ class Results:
         rows = [r for r in rows if r.get("data") not in bundles or r["task"].startswith("mean")]
         self.random = [row for row in rows if row["method"] == "random"]
         self.rows = [row for row in rows if row["method"] != "random"]
-        self.variants: dict[tuple[str, str], set[str]] = defaultdict(set)
-        for row in self.rows + self.runs:
-            self.variants[row["method"], "flags"].add(row.get("flags", ""))
-            self.variants[row["method"], "n"].add(str(row["n"]))
+        self.all = rows + self.runs
+        self.cached: dict[tuple[object, ...], set[str]] = {}
+
+    def varies(self, row: Row, *columns: str) -> set[str]:
+        """The values in the last column, among the rows that equal this one in the others."""
+        key = (columns, *(row.get(column) for column in columns[:-1]))
+        if key not in self.cached:
+            rows = (r for r in self.all if all(r.get(c) == row.get(c) for c in columns[:-1]))
+            self.cached[key] = {str(r.get(columns[-1]) or "") for r in rows}
+        return self.cached[key]
 
     def series(self, row: Row, but: str = "") -> str:
-        """The method, and what tells this row from its others. `but` is on the x axis."""
-        method = row["method"]
-        shared = set.intersection(*(set(split(flags)) for flags in self.variants[method, "flags"]))
+        """The method, and what tells this row from its others, so that only seeds are averaged.
+
+        `but` is on the x axis.
+        """
+        shared = set.intersection(*map(set, map(split, self.varies(row, "method", "flags"))))
         own = [f for f in split(row.get("flags", "")) if f not in shared and f.split()[0] != but]
-        own += [f"n={row['n']}"] * (but != "n" and len(self.variants[method, "n"]) > 1)
-        return " ".join([method, *own])
+        own += [f"--deficit {row.get('deficit')}"] * (bool(row.get("deficit")) and but != "deficit")
+        own += [f"n={row['n']}"] * (but != "n" and len(self.varies(row, "method", "n")) > 1)
+        for column in ("pool", "data", *(("arch", "image_size") * (row["method"] == "random"))):
+            if "task" in row and len(self.varies(row, "method", "task", "protocol", column)) > 1:
+                own.append(f"{column}={row[column]}")
+        return " ".join([row["method"], *own])
 
     def accuracy(self, row: Row, x_label: str, x: float | str | None, series: str) -> Point:
         y_label = f"accuracy, {self.score} epoch (%)"
@@ -61,7 +72,8 @@ class Results:
         return Point(panel, series, x, float(row[self.score]))
 
     def baselines(self, x_label: str) -> Iterator[Point]:
-        return (self.accuracy(row, x_label, None, "random") for row in self.random if is_plain(row))
+        for row in filter(is_plain, self.random):
+            yield self.accuracy(row, x_label, None, self.series(row))
 
 
 def read_run(folder: Path) -> Row:
@@ -81,7 +93,13 @@ def is_plain(row: Row) -> bool:
 
 
 def is_final(row: Row) -> bool:
-    return not re.match(r"epoch_\d|final_monitor", scores.file_name(row))
+    """Under any name but those of a run's other checkpoints."""
+    others = r"epoch_\d+|best|last|stable|(best|final)_monitor.*|final_\d+_epochs"
+    return not re.fullmatch(rf"({others})\.pt", scores.file_name(row))
+
+
+def is_snapshot(row: Row) -> bool:
+    return scores.file_name(row).startswith("epoch_")
 
 
 def readings(run: Row, column: str) -> list[tuple[int, float]]:
@@ -108,7 +126,7 @@ def bottleneck(results: Results) -> Iterator[Point]:
 def by_epoch(results: Results) -> Iterator[Point]:
     """Accuracy of a run's snapshots."""
     seen = set()
-    for row in filter(is_plain, results.rows):
+    for row in (r for r in results.rows if not r.get("layer") and (is_final(r) or is_snapshot(r))):
         point = results.accuracy(row, "epoch", int(row["epoch"]), results.series(row))
         if (key := (*point[:3], row["seed"])) not in seen:  # final.pt may be the last snapshot
             seen.add(key)
@@ -149,7 +167,6 @@ def logs(*columns: str) -> Callable[[Results], Iterator[Point]]:
         for column in columns:
             for run in results.runs:
                 panel, series = Panel(column, "epoch", "%" * ("knn" in column)), results.series(run)
-                series += f" --deficit {run['deficit']}" * bool(run.get("deficit"))
                 yield from (Point(panel, series, *reading) for reading in readings(run, column))
 
     return figure
@@ -196,13 +213,21 @@ def deficits(results: Results) -> Iterator[Point]:
             panel = Panel(
                 f"{row['task']}, {row['protocol']}", "first epoch of noise", "points lost"
             )
-            series = f"{results.series(row)}, {epochs} epochs of noise"
+            series = f"{results.series(row, but='deficit')}, {epochs} epochs of noise"
             yield Point(panel, series, int(start), float(row["sensitivity"]))
+
+
+def stage(row: Row, results: Results) -> str:
+    """A run's one other checkpoint counts as the selected one. Several go by their names."""
+    folder = row["checkpoint"].removesuffix(scores.file_name(row))
+    others = {r["checkpoint"] for r in results.rows if not is_final(r)}
+    is_alone = sum(other.startswith(folder) for other in others) == 1
+    return "final" if is_final(row) else "selected" if is_alone else scores.file_name(row)
 
 
 def layers(results: Results) -> Iterator[Point]:
     for row in (row for row in results.rows if row.get("layer")):
-        series = f"{results.series(row)}, {'final' if is_final(row) else 'selected'}"
+        series = f"{results.series(row)}, {stage(row, results)}"
         yield results.accuracy(row, "layer", int(row["layer"]), series)
 
 
@@ -211,7 +236,7 @@ def distillation(results: Results) -> Iterator[Point]:
         name, *changes = row["protocol"].split("+")
         if name in ("finetune", "distill"):
             weights = [change for change in changes if change.startswith("weight=")]
-            start = "distilled" if name == "distill" else "final" if is_final(row) else "selected"
+            start = "distilled" if name == "distill" else stage(row, results)
             protocol = "+".join(["fine-tuned", *(c for c in changes if c not in weights)])
             row = row | {"protocol": protocol}
             yield results.accuracy(row, "", "\n".join([start, *weights]), results.series(row))

@@ -4,17 +4,14 @@ Nothing here changes the mathematics. docs/speed.md has what each part is worth.
 """
 
 import ctypes
-import os
 import platform
-import shutil
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from plumbing import InputError
+from plumbing import InputError, note
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 COMPILE_MODES = ("auto", "off", "on", "graphs")
@@ -26,8 +23,10 @@ def pick_device(name: str = "auto") -> torch.device:
     elif name == "auto":
         name = "mps" if torch.backends.mps.is_available() else "cpu"
     try:
+        if (wanted := torch.device(name)).type == "cuda" and wanted.index is not None:
+            torch.cuda.set_device(wanted)  # or GPU 0 would be asked what this one can do
         device = torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, AttributeError) as error:
         raise InputError(f"--device {name} is not usable: {str(error).splitlines()[0]}") from error
     if device.type == "cpu":
         keep_freed_memory()
@@ -88,8 +87,18 @@ def pick_compile(device: torch.device, steps: int, processes: int, mode: str = "
         return mode
     if device.type != "cuda" or steps < 1000 or processes > 1 or platform.system() != "Linux":
         return "off"
-    has_tools = find_spec("triton") and any(map(shutil.which, (os.getenv("CC", "gcc"), "clang")))
-    return "on" if has_tools and torch.cuda.get_device_capability(device) >= (8, 0) else "off"
+    is_recent = torch.cuda.get_device_capability(device) >= (8, 0)
+    return "on" if is_recent and can_compile(device) else "off"
+
+
+def can_compile(device: torch.device) -> bool:
+    """It takes Triton, a C compiler and Python's headers, and trying is the one sure test."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.zeros(2, device=device))
+    except Exception as error:  # each missing part raises a kind of its own
+        note(f"not compiling, which is slower: {str(error).strip().splitlines()[0]}")
+        return False
+    return True
 
 
 def compiled(function: Any, mode: str) -> Any:

@@ -19,24 +19,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from machine import pick_device
 from plumbing import InputError
 
 Value = TypeVar("Value")
 RANK, PROCESSES = 0, 1  # until `join`
 
 
-def join(device: torch.device) -> torch.device:
+def join(name: str) -> torch.device:
     """Meet the other processes, if there are any. Returns this one's own device."""
     global RANK, PROCESSES
     if int(os.getenv("WORLD_SIZE", "1")) == 1:
-        return device
-    if device.type == "mps":
+        return pick_device(name)
+    if name.startswith(("auto", "cuda")) and torch.cuda.is_available():
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
+    if (device := pick_device(name)).type == "mps":
         raise InputError("several processes cannot share MPS; use one, or --device cpu")
-    if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        if device.index >= (gpus := torch.cuda.device_count()):
-            raise InputError(f"each process needs a GPU, and this machine has {gpus}")
-        torch.cuda.set_device(device)
     if not dist.is_initialized():  # the wait allows for a machine that is still decoding images
         dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timedelta(1))
         atexit.register(dist.destroy_process_group)

@@ -8,6 +8,7 @@ import csv
 import hashlib
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -82,6 +83,10 @@ def launch(main: Callable[[], object]) -> None:
         main()
     except (InputError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
+    except RuntimeError as error:
+        if not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        sys.exit("error: out of memory; try a smaller --batch-size")
     except KeyboardInterrupt:
         print("interrupted; what was saved is kept", file=sys.stderr)
         sys.exit(130)

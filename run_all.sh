@@ -177,7 +177,7 @@ fisher() { # Figures 2, 4, 5, 7 and 9 to 11
 
 deficits() { # Figures 3 and 8
   experiment() {
-    for deficit in "" ${DEFICITS:-$(echo {0,450,750}:{5,30,50})}; do
+    for deficit in "" ${DEFICITS:-0:5 0:30 0:50 450:5 450:30 450:50 750:5 750:30 750:50}; do
       cosine "${deficit:+-deficit${deficit/:/-}}" ${deficit:+--save-every 0 --deficit $deficit}
       both_domains final.pt --protocol "${PROTOCOL:-finetune}"
     done
@@ -189,7 +189,8 @@ layers() { # Figure 6
   experiment() {
     cosine ""
     trace
-    both_domains "final.pt selected.txt" --protocol linear --layers
+    both_domains final.pt --protocol linear --layers
+    both_domains selected.txt --protocol linear --layers --if-selected
   }
   each_system experiment
 }
@@ -198,9 +199,11 @@ distillation() { # Tables 1 and 2
   experiment() {
     cosine ""
     trace
-    both_domains "final.pt selected.txt" --protocol finetune
-    both_domains final.pt --protocol distill
-    both_domains final.pt --protocol distill --distill-weight 0 # ours: distill also lowers the lr
+    both_domains final.pt --protocol finetune
+    both_domains selected.txt --protocol finetune --if-selected
+    for weight in 0.5 0; do # 0 is our control, because distill also lowers the learning rate
+      both_domains final.pt --protocol distill --distill-weight $weight --if-selected
+    done
   }
   each_system experiment
 }
@@ -208,22 +211,26 @@ distillation() { # Tables 1 and 2
 # The demo: each method's settings are ours, for a small ViT and a few minutes ---------------------
 
 demo() {
-  DATA=shapes OUT=$results figures="scores log fisher" plot_flags="--score last --no-published"
+  DATA=shapes OUT=$results figures="log fisher scores" plot_flags="--score last --no-published"
   one() {
     local method=$1 pictures=$2
+    [[ " ${METHODS:-$method} " == *" $method "* ]] || return 0
     pretrain $method $method 4000 42 --arch micro --image-size 32 --schedule cosine \
       --batch-size 100 --warmup-steps 50 --eval-every 4 --save-every 1000 "${@:3}"
     probe "epoch_0000.pt final.pt" shapes
     for name in views $pictures; do picture $name; done
+    if [ $method = barlow ]; then
+      probe random shapes --arch micro --image-size 32
+      trace --batches 8
+    fi
   }
+  [[ " ${METHODS:-barlow} " == *" barlow "* ]] || figures="log scores"
   one dino attention --epochs 32 --batch-size 50 --lr 1e-3 --head-width 128 --prototypes 128 \
     --small-crops 0 --min-crop 0.5 --momentum 0.99 --teacher-temperature 0.015
   one ijepa "" --epochs 80 --lr 3e-3 --momentum 0.97 --predictor-depth 1 --predictor-width 64
   one mae reconstructions --epochs 64 --batch-size 50 --lr 3e-3 --decoder-depth 1 \
     --decoder-width 64 --mask-ratio 0.5 --min-crop 0.7
   one barlow "correlation neighbours" --epochs 32 --lr 1e-3 --projector-width 256 --save-every 2
-  trace --batches 8
-  probe random shapes --arch micro --image-size 32
   one moco "" --epochs 16 --lr 1e-3 --head-width 256
 }
 

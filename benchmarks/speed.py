@@ -67,7 +67,9 @@ def train_ours(method: str, stack: str, clock: Clock, args: argparse.Namespace) 
         clock.tick()
         return next_batch(run)
 
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(common.Run, "_batch", timed):
+    # No saving: a run gives it 2% of its time, but one save could fill so short a measurement.
+    patches = mock.patch.multiple(common.Run, _batch=timed, _save_progress=lambda run: None)
+    with tempfile.TemporaryDirectory() as out, patches:
         cfg = script.Config(data="shapes", arch=args.arch, device=args.device, out=f"{out}/run")
         cfg.compile, cfg.batch_size = stack[5:] or "auto", args.batch_size or cfg.batch_size
         cfg.eval_every = cfg.save_every = 0

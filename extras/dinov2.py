@@ -59,7 +59,8 @@ def dino_loss(scores: Tensor, targets: Tensor, temperature: float) -> Tensor:
     """Scores (V, B, K) of all V crops, and the teacher's q (2, B, K) for the first two of them."""
     pairs = [(i, j) for i in range(2) for j in range(len(scores)) if j != i]
     total = sum(cross_entropy(targets[i], scores[j], temperature).mean() for i, j in pairs)
-    return torch.as_tensor(total) / max(3, len(pairs))  # the official 3, if there is no small crop
+    # With no small crop there are two pairs, but the official code then divides by 3.
+    return torch.as_tensor(total) / max(3, len(pairs))
 
 
 def ibot_loss(scores: Tensor, targets: Tensor, is_masked: Tensor, temperature: float) -> Tensor:
@@ -85,19 +86,21 @@ def block_masks(count: int, grid: int, ratio: tuple[float, float], device: torch
     def rand(*shape: int) -> Tensor:
         return torch.rand(count, *shape, device=device)
 
-    place = rand().argsort()
+    place = rand().argsort()  # (count,), a shuffle. The crops in its first half get a mask
     share = ratio[0] + (ratio[1] - ratio[0]) * (place + rand()) / (count // 2)
-    quota = (grid**2 * share).floor() * (place < count // 2)
+    quota = (grid**2 * share).floor() * (place < count // 2)  # (count,), in patches
     line = torch.arange(grid, device=device)
     mask = torch.zeros(count, grid**2, dtype=torch.bool, device=device)
     for size, stretch, position in zip(*(rand(30, n).unbind(1) for n in (1, 1, 2)), strict=True):
         room = quota - mask.sum(dim=1)
+        # An area from 4 patches up to what is left, and an aspect log-uniform from 0.3 to 1 / 0.3.
         area, aspect = 4 + (room[:, None] - 4) * size, 0.3 ** (2 * stretch - 1)
         sides = torch.cat([area * aspect, area / aspect], dim=1).sqrt().round()  # (count, 2)
         start = (position * (grid - sides + 1)).floor()[..., None]
         rows, columns = ((line >= start) & (line < start + sides[..., None])).unbind(dim=1)
         new = (rows[:, :, None] & columns[:, None, :]).flatten(1) & ~mask
-        mask = mask | new & ((new.sum(dim=1) <= room) & (sides < grid).all(dim=1))[:, None]
+        fits = (new.sum(dim=1) <= room) & (sides < grid).all(dim=1)
+        mask = mask | (new & fits[:, None])
     return mask
 
 

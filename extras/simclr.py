@@ -10,7 +10,7 @@ Why it does not collapse: the negatives. If all views looked alike, the loss wou
 
 Method: Chen et al. 2020, "A Simple Framework for Contrastive Learning of Visual Representations".
 It has no recipe for a ViT, so there the optimiser is barlow.py's and the temperature is ours. With
---arch resnet50 both are the critical-periods paper's.
+--arch resnet50 both are the critical-periods paper's, whose views are `--min-crop 0.08 --blur`.
 
     python extras/simclr.py --n 4000 --seed 43
 """

@@ -14,7 +14,7 @@ each other pay the covariance term.
 
 Method: Bardes, Ponce and LeCun 2022, "VICReg: Variance-Invariance-Covariance Regularization for
 Self-Supervised Learning". It has no recipe for a ViT, so there the optimiser is barlow.py's. With
---arch resnet50 it is the critical-periods paper's, as are the views.
+--arch resnet50 it is the critical-periods paper's, whose views are `--min-crop 0.08 --blur`.
 
     python extras/vicreg.py --n 4000 --seed 43
 """

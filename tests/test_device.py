@@ -146,8 +146,7 @@ def test_the_evaluators_run_on_the_device(data, finished):
         ({}, "on"),
         ({"capability": (7, 5)}, "off"),  # a T4
         ({"system": "Windows"}, "off"),
-        ({"compiler": None}, "off"),
-        ({"triton": None}, "off"),
+        ({"compiler": False}, "off"),
         ({"device": "mps"}, "off"),
         ({"device": "cpu"}, "off"),
         ({"steps": 300}, "off"),
@@ -155,13 +154,23 @@ def test_the_evaluators_run_on_the_device(data, finished):
     ],
 )
 def test_compiling_is_chosen_only_where_it_can_work(monkeypatch, change, expected):
-    usual = {"capability": (8, 6), "system": "Linux", "compiler": "gcc", "triton": True}
+    usual = {"capability": (8, 6), "system": "Linux", "compiler": True}
     it = SimpleNamespace(**usual | {"device": "cuda", "steps": 4000, "processes": 1} | change)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: it.capability)
     monkeypatch.setattr(machine.platform, "system", lambda: it.system)
-    monkeypatch.setattr(machine.shutil, "which", lambda _: it.compiler)
-    monkeypatch.setattr(machine, "find_spec", lambda _: it.triton)
+    monkeypatch.setattr(machine, "can_compile", lambda _: it.compiler)
     assert machine.pick_compile(torch.device(it.device), it.steps, it.processes) == expected
+
+
+def test_a_machine_without_a_compiler_is_told_so(capsys):
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}):
+        assert not machine.can_compile(torch.device("cpu"))
+    assert "not compiling" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_is_one_line():
+    with pytest.raises(SystemExit, match="^error: out of memory; try a smaller --batch-size$"):
+        common.launch(lambda: torch.empty(2**60))
 
 
 def test_cuda_graphs_need_cuda(data):

@@ -105,6 +105,8 @@ def test_probe_distils_from_the_checkpoint_that_fisher_selected(data, finished):
     flags = f"--data {data} --epochs 1 --protocol finetune distill".split()
     with pytest.raises(InputError, match="selected no checkpoint in run"):
         probe.main(["run/final.pt", *flags])
+    probe.main(["run/selected.txt", *flags, "--if-selected"])
+    assert not Path("runs").exists()
     with pytest.raises(InputError, match="not of the same architecture"):
         probe.main(["run/final.pt", *flags, "--teacher", str(finished("ijepa") / "final.pt")])
     (run / "selected.txt").write_text("epoch_0002.pt")

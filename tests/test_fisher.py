@@ -98,6 +98,14 @@ def test_each_block_has_its_own_share():
     assert fisher.part_of("encoder.layer3.0.conv1.weight", "encoder.") == "block_3"
 
 
+def test_recomputing_blocks_changes_no_number():
+    model = barlow.Model(barlow.Config(arch="micro", image_size=8, projector_width=8))
+    views, signs = model.views(torch.rand(4, 3, 8, 8)), all_signs(4)[5]
+    plain = fisher.image_estimate(model, views, signs)
+    fisher.recompute_blocks(model)
+    assert fisher.image_estimate(model, views, signs) == pytest.approx(plain)
+
+
 # Closure
 
 
@@ -148,13 +156,14 @@ def test_a_pause_shorter_than_p_readings_is_no_closure():
 @pytest.mark.parametrize("method", METHODS)
 def test_it_repeats_itself_and_changes_no_file(method, estimator, finished):
     run = shutil.copytree(finished(method), Path("run"))
-    before, tables = contents(run), []
+    before = contents(run)
     name = {"batch": "fisher.csv", "image": "fisher_image.csv"}[estimator]
-    for paths in (["run"], ["run/epoch_0004.pt", "run/epoch_0000.pt"]):
+    listed = name.replace(".csv", "_listed.csv")
+    for paths in (["run"], ["run/epoch_0004.pt", "run/final.pt", "run/epoch_0000.pt"]):
         fisher.main([*paths, "--batches", "2", "--estimator", estimator])
-        tables.append(read_csv(run / name))
+    tables = [read_csv(run / file) for file in (name, listed)]
     assert [row["epoch"] for row in tables[0]] == ["0", "2", "4"] and tables[0][::2] == tables[1]
-    assert contents(run) == before | {name: (run / name).read_bytes()}
+    assert contents(run) == before | {file: (run / file).read_bytes() for file in (name, listed)}
     assert len({row["trace"] for row in tables[0]}) == 3
     shares = [float(value) for column, value in tables[0][1].items() if "share_" in column]
     assert sum(shares) == pytest.approx(1, abs=1e-4) and float(tables[0][1]["stderr"]) > 0
@@ -194,7 +203,10 @@ def test_the_log_selects_the_first_snapshot_from_closure_on(finished, capsys):
     said = look(hump)
     assert "peak: epoch 1" in said and "closure: epoch 4" in said and "epoch_0600.pt" in said
     assert (run / "selected.txt").read_text() == "epoch_0600.pt"
-    assert "has not closed" in look(lambda epoch: epoch) and not (run / "selected.txt").exists()
+    (run / "fisher.csv").touch()  # the batch estimator's choice stands
+    assert "has not closed" in look(lambda epoch: epoch) and (run / "selected.txt").exists()
+    (run / "fisher.csv").unlink()
+    assert "withdrawn" in look(lambda epoch: epoch) and not (run / "selected.txt").exists()
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ def test_curves_have_a_band_a_baseline_and_marked_published_values(capsys):
         {"best": 99, "task": "cifar"},  # a task of the bundle, a snapshot and a deficit stay out
         {"best": 99, "checkpoint": "run/epoch_0003.pt"},
         {"best": 99, "deficit": "0:1"},
+        *({"best": 99, "checkpoint": f"run/{n}.pt"} for n in ("best", "last", "final_3_epochs")),
     )
     figure = plot.main(["curves", path])
     ((title, lines),) = drawn(figure).items()
@@ -48,6 +49,22 @@ def test_curves_have_a_band_a_baseline_and_marked_published_values(capsys):
     assert marks["published: barlow"] == ("D", "None") != marks["barlow"]
     assert "31.5  (30 to 33, 2 runs)" in capsys.readouterr().out
     assert Path("runs/curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_only_seeds_are_averaged():
+    usual = {"pool": "cls", "arch": "tiny", "task": "cifar10"}
+    random = usual | {"method": "random", "n": 0, "checkpoint": "random"}
+    rows = [usual, usual | {"pool": "mean"}, usual | {"deficit": "0:1"}, random]
+    rows.append(random | {"arch": "resnet50"})
+    path = table(*(row | {"best": i} for i, row in enumerate(rows)))
+    (lines,) = drawn(plot.main(["snapshots", path])).values()
+    assert {name: set(line.values()) for name, line in lines.items()} == {
+        "barlow pool=cls": {0},
+        "barlow pool=mean": {1},
+        "barlow --deficit 0:1 pool=cls": {2},
+        "random arch=tiny": {3},
+        "random arch=resnet50": {4},
+    }
 
 
 def test_a_partial_bundle_or_another_protocol_gets_no_published_values():

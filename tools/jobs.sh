@@ -106,28 +106,29 @@ draw() {
 
 # The sizes are ViT-Tiny's at the default flags, and the time is 5 s for a step of 250 images.
 announce() {
-  local days=$((images_seen / 50 / 86400))
-  if [ -n "$FLAGS" ] || [ "$target" = demo ]; then
-    echo "$target: $count runs, into $OUT" >&2
+  local days=$((images_seen / 50 / 86400)) defaults=${FLAGS:+" at the default flags"}
+  if [ "$target" = demo ]; then
+    echo "demo: $count runs, into $OUT. Their progress is in $results/jobs" >&2
     return
   fi
-  echo "$target: $count runs, which need about $((count / 2 + snapshots / 12 + 1)) GB in $OUT." \
+  echo "$target: $count runs, which need about $((count / 2 + snapshots / 12 + 1)) GB in $OUT$defaults." \
     "Tiny-ImageNet needs 2 GB more, CIFAR-10 1 GB and VTAB-1k 15 GB." >&2
-  has_gpu && return
-  echo "There is no GPU, and two CPU cores would need about $((days + 1)) days." \
+  [[ $jobs != *"--protocol finetune"* ]] ||
+    echo "Each checkpoint is also fine-tuned for 100 epochs, which can take longer than pretraining." >&2
+  if [ -n "$FLAGS" ] || has_gpu; then return; fi # FLAGS may make a run any size
+  echo "There is no GPU, and two CPU cores would need about $((days + 1)) days to pretrain." \
     "'bash run_all.sh demo' takes ten minutes." >&2
   [ $days -lt 7 ] || [ -n "${ANYWAY:-}" ] || fail "not starting; ANYWAY=1 starts all the same"
 }
 
 run_jobs() {
+  [ $count != 0 ] || fail "METHODS leaves $target nothing to run"
   announce
-  trap 'exit 130' INT
-  set -m # so that the workers, which run in the background, can be told of a Ctrl-C
   if [ "$WORKERS" = 1 ]; then
-    set +m
     worker=0
     each_unfinished run_job
   else
+    set -m # or the workers, which run in the background, would ignore a Ctrl-C
     trap 'for group in $(jobs -p); do kill -INT -- "-$group"; done; wait; exit 130' INT TERM
     for ((worker = 1; worker <= WORKERS; worker++)); do each_unfinished run_job & done
     set +m
