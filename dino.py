@@ -97,8 +97,8 @@ class Model(nn.Module):
         """Images in [0, 1] -> two large crops (2, B, 3, S, S), then any small ones."""
         cfg = self.cfg
 
-        def view(scale: tuple[float, float], size: int, blur: float, solarize: float = 0) -> Tensor:
-            x = common.random_flip(common.random_crop(images, scale, size))
+        def view(low: float, high: float, size: int, blur: float, solarize: float = 0) -> Tensor:
+            x = common.random_flip(common.random_crop(images, (low, high), size))
             if cfg.colour:  # the jitter is of brightness, contrast, saturation and hue
                 jitter = (0.8, 0.8, 0.8, 0.2) if cfg.strong_views else (0.4, 0.4, 0.2, 0.1)
                 x = common.random_grayscale(common.random_jitter(x, 0.8, *jitter), p=0.2)
@@ -109,8 +109,8 @@ class Model(nn.Module):
             return common.normalize(x)
 
         size, small_size = cfg.image_size, cfg.small_size or cfg.image_size // 2
-        large = [view((cfg.min_crop, 1), size, blur=1, solarize=p) for p in (0, 0.2)]
-        small = [view((0.05, cfg.min_crop), small_size, blur=0.5) for _ in range(cfg.small_crops)]
+        large = [view(cfg.min_crop, 1, size, blur=1, solarize=p) for p in (0, 0.2)]
+        small = [view(0.05, cfg.min_crop, small_size, blur=0.5) for _ in range(cfg.small_crops)]
         return tuple(torch.stack(crops) for crops in (large, small) if crops)
 
     def forward(self, large: Tensor, *small: Tensor) -> Tensor:

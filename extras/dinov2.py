@@ -160,8 +160,8 @@ class Model(nn.Module):
         """Images in [0, 1] -> two large crops (2, B, 3, S, S), their masks, then any small ones."""
         cfg = self.cfg
 
-        def view(scale: tuple[float, float], size: int, blur: float, solarize: float = 0) -> Tensor:
-            x = common.random_flip(common.random_crop(images, scale, size))
+        def view(low: float, high: float, size: int, blur: float, solarize: float = 0) -> Tensor:
+            x = common.random_flip(common.random_crop(images, (low, high), size))
             if cfg.colour:  # the jitter is of brightness, contrast, saturation and hue
                 x = common.random_grayscale(common.random_jitter(x, 0.8, 0.4, 0.4, 0.2, 0.1), p=0.2)
             if cfg.blur:
@@ -171,8 +171,8 @@ class Model(nn.Module):
             return common.normalize(x)
 
         size, small_size = cfg.image_size, cfg.small_size or cfg.image_size // 2
-        large = [view((cfg.min_crop, 1), size, *chances) for chances in ((1, 0), (0.1, 0.2))]
-        small = [view((0.05, cfg.min_crop), small_size, blur=0.5) for _ in range(cfg.small_crops)]
+        large = [view(cfg.min_crop, 1, size, *chances) for chances in ((1, 0), (0.1, 0.2))]
+        small = [view(0.05, cfg.min_crop, small_size, blur=0.5) for _ in range(cfg.small_crops)]
         mask = block_masks(
             2 * len(images), self.student.encoder.grid, cfg.mask_ratio, images.device
         )

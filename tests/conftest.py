@@ -21,6 +21,7 @@ def isolated(tmp_path, monkeypatch):
     """Every test is seeded, runs in its own empty folder, and sees the same plain CPU."""
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # no test cuts the power, and the wait adds up
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
 

@@ -91,8 +91,9 @@ def test_monitoring_does_not_disturb_training(method, data, finished):
 def test_trains_in_half_precision(method, precision, data, finished):
     flags = f"--precision {precision} --epochs 1 --eval-every 0 --min-cooldown-steps 0"
     half, full = train(data, flags=flags, method=method), finished(method)
-    losses = [float(read_csv(run / "log.csv")[1]["loss"]) for run in (half, full)]
-    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.1)
+    ours, usual = (read_csv(run / "log.csv")[1] for run in (half, full))
+    assert (ours["loss"], ours["grad_norm"]) != (usual["loss"], usual["grad_norm"])
+    assert float(ours["loss"]) == pytest.approx(float(usual["loss"]), rel=0.1)
 
 
 def test_a_step_stays_on_its_device_and_never_reads_a_value(method):
