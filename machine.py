@@ -72,8 +72,12 @@ def send(x: Tensor, device: torch.device) -> Tensor:
 
 
 def in_cache_sized_parts(layers: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """layers(*inputs), where rows do not interact. A CPU is faster on as many as fit its cache."""
-    if not inputs[0].is_cpu or torch.compiler.is_compiling():
+    """layers(*inputs), where rows do not interact.
+
+    In bf16 a CPU waits on memory, and is faster on as many rows as fit its cache. In fp32 it waits
+    on arithmetic, and is faster on the whole batch.
+    """
+    if torch.compiler.is_compiling() or not (inputs[0].is_cpu and torch.is_autocast_enabled("cpu")):
         return layers(*inputs)
     rows = max(1, 320_000 // inputs[0][0].numel())
     return torch.cat([layers(*part) for part in zip(*(x.split(rows) for x in inputs), strict=True)])

@@ -117,7 +117,7 @@ def run_case(args: argparse.Namespace) -> Row:
     is_ours, is_training = stack.startswith("ours"), job not in ("monitor", "probe")
     # pick_device also tunes the allocator, which is part of our stack and not of a rival's.
     device = machine.pick_device(args.device) if is_ours else torch.device(args.device)
-    warm_up, steps = (1, args.steps or 4) if device.type == "cpu" else (10, args.steps or 100)
+    warm_up, steps = (2, args.steps or 4) if device.type == "cpu" else (10, args.steps or 100)
     clock = Clock(device, *((warm_up, steps) if is_training else (1, 1 + steps // 20)))
     with suppress(Enough):
         if not is_training:
