@@ -6,6 +6,7 @@ from helpers import scrambled
 from torch.testing import assert_close
 
 import common
+import machine
 
 
 def test_tiny_has_the_published_size():
@@ -15,7 +16,7 @@ def test_tiny_has_the_published_size():
 @pytest.mark.parametrize("pool", ["cls", "mean"])
 @pytest.mark.parametrize(
     ("arch", "width", "depth", "heads", "size", "count"),
-    [("micro", 64, 4, 2, 64, 90), ("tiny", 192, 12, 3, 64, 2), ("small", 384, 12, 6, 16, 2)],
+    [("micro", 64, 4, 2, 64, 5), ("tiny", 192, 12, 3, 64, 2), ("small", 384, 12, 6, 16, 2)],
 )
 def test_features_and_gradients_equal_timm(arch, width, depth, heads, size, count, pool):
     timm = pytest.importorskip("timm.models.vision_transformer")
@@ -26,7 +27,7 @@ def test_features_and_gradients_equal_timm(arch, width, depth, heads, size, coun
         global_pool={"cls": "token", "mean": "avg"}[pool],
     )
     theirs.load_state_dict(ours.state_dict(), strict=True)
-    images = torch.randn(count, 3, size, size)  # micro's 90 are more than a CPU takes at once
+    images = torch.randn(count, 3, size, size)
     direction = torch.randn(count, width) / count
     outputs = ours(images), theirs(images)
     assert_close(*outputs, atol=1e-4, rtol=1e-4)
@@ -42,6 +43,14 @@ def test_the_cpus_bf16_attention_agrees_with_the_fused_kernel():
         ours = attention(x)
     assert ours.dtype == torch.bfloat16
     assert_close(ours.float(), attention(x), atol=0.04, rtol=0)
+
+
+@pytest.mark.parametrize(("precision", "sizes"), [("bf16", [3, 3, 1]), ("fp32", [7])])
+def test_a_cpu_takes_a_batch_in_parts_only_in_bf16(precision, sizes):
+    x, gates, seen = torch.randn(7, 100_000), torch.randn(7, 1), []
+    with machine.autocast(x.device, precision):
+        y = machine.in_cache_sized_parts(lambda a, b: seen.append(len(a)) or a * b, x, gates)
+    assert seen == sizes and torch.equal(y, x * gates)
 
 
 def test_initialisation_is_the_thesis():
