@@ -109,7 +109,8 @@ def draw(panels: dict[Panel, Curves]) -> Any:
             axes.margins(x=0.15)
         else:
             axes.locator_params(axis="x", integer=True)
-        if panel.y_label == "trace":  # an untrained network's can be a hundred times the rest
+        # An untrained network's trace can be a hundred times the rest, as can one method's loss.
+        if panel.y_label == "trace" or (panel.title == "loss" and axes.dataLim.ymin > 0):
             axes.set_yscale("log")
         axes.grid(alpha=0.25)
         handles, labels = axes.get_legend_handles_labels()
