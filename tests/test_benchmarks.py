@@ -42,7 +42,8 @@ def test_each_case_runs(case, monkeypatch, data):
     monkeypatch.setattr(speed, "now", lambda _: next(ticks))
     flags = "--arch micro --batch-size 4 --steps 1 --device cpu".split()
     timing = speed.run_case(speed.parse([case, *flags]))
-    assert (timing["first"], timing["seconds"], timing["compile"]) == (100, 2, 5)
+    warm_up = 1 if case.startswith(("monitor", "probe")) else 2  # steps of 2 s, within those 7 s
+    assert (timing["first"], timing["seconds"], timing["compile"]) == (100, 2, 7 - 2 * warm_up)
 
 
 def test_the_table_has_ratios_and_names_a_failure(monkeypatch):
