@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# bash run_all.sh               the data-efficiency curves of all five methods; needs a GPU
+# bash run_all.sh               the data-efficiency curves of the five methods and our own; needs a GPU
 # bash run_all.sh demo          all five on generated shapes: offline, ten minutes on two CPU cores
 # bash run_all.sh TARGET        one experiment of the papers:
 #     Barlow thesis      curves lr overtraining selection
@@ -28,7 +28,7 @@ grid() {
 
 curves() { # Figures 1 and 4 and Table 2, and the I-JEPA thesis' Figure 3
   one() {
-    for method in ${METHODS:-barlow moco dino mae ijepa}; do
+    for method in ${METHODS:-barlow moco dino mae ijepa frugal}; do
       pretrain "${method##*/}" "$method" $n $seed --save-every 0
       local files=final.pt
       [[ $baselines == *" $seed "* ]] || files="final.pt random" baselines="$baselines $seed "

@@ -12,7 +12,7 @@ import fisher
 import probe
 from plumbing import InputError
 
-MASKED = {"mae", "ijepa", "extras.dinov2"}
+VIT_ONLY = {"mae", "ijepa", "extras.dinov2", "extras.frugal"}
 
 
 @pytest.mark.parametrize(
@@ -35,12 +35,14 @@ def test_the_papers_vits_are_timms(ours, theirs):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_resnet_is_refused_only_by_masked_methods(method):
+def test_a_resnet_is_refused_only_by_methods_that_need_patches(method):
     script = importlib.import_module(method)
     cfg = script.Config(arch="resnet50", image_size=32)
     with torch.device("meta"):
-        if method in MASKED:
-            with pytest.raises(InputError, match="^this method masks patches, so it needs a ViT"):
+        if method in VIT_ONLY:
+            with pytest.raises(
+                InputError, match="^this method works on patches, so it needs a ViT"
+            ):
                 script.Model(cfg)
         else:
             assert sum(p.numel() for p in script.Model(cfg).parameters()) > 23_508_032

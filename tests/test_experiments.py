@@ -255,15 +255,15 @@ def test_a_failed_job_stops_no_other_and_is_tried_again(settings, workers):
     assert seeds() == ["1", "2", "2", "3"] and not run_all(settings, "jobs", "overtraining").stdout
 
 
-def test_with_no_argument_it_plans_120_runs_and_sends_a_cpu_to_the_demo():
+def test_with_no_argument_it_plans_144_runs_and_sends_a_cpu_to_the_demo():
     settings = {"PYTHON": sys.executable}
     done = run_all(settings)
-    assert done.returncode and all(x in done.stderr for x in ("120 runs", "GB", "days", "demo"))
+    assert done.returncode and all(x in done.stderr for x in ("144 runs", "GB", "days", "demo"))
     sizes = [
         int(job.split("--n ")[1].split()[0])
         for job in run_all(settings, "jobs").stdout.splitlines()
     ]
-    assert sizes == sorted(sizes) and (len(sizes), sizes[0], sizes[-1]) == (120, 1000, 100_000)
+    assert sizes == sorted(sizes) and (len(sizes), sizes[0], sizes[-1]) == (144, 1000, 100_000)
     for wrong, cause in (({"METHODS": "byol"}, "no script byol.py"), ({"SIZES": "1k"}, "not '1k'")):
         assert cause in run_all(settings | wrong).stderr
 

@@ -209,4 +209,4 @@ def test_the_defaults_fit_8_gb_by_count(method):
     step = sizes[0] + (sizes[1] - sizes[0]) / 2 * (cfg.batch_size - 2)
     weights = sum(p.nbytes * (4 if p.requires_grad else 1) for p in model.parameters())
     print(method, total := (step + weights + 110_000 * 3 * 64**2 + 0.6e9) / 1e9)
-    assert 2.5 < total < 7.5
+    assert 2.2 < total < 7.5

@@ -1,0 +1,158 @@
+"""Our own recipe against its equations written out, torch's Muon, and what its start promises."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_same_loss, record_steps, scrambled
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import barlow
+import common
+from extras import frugal
+
+
+def build(**flags):
+    cfg = frugal.Config(**flags)
+    return frugal.Model(cfg), cfg
+
+
+def test_the_loss_equals_the_equation():
+    model = scrambled(build(arch="micro", image_size=32, crops=3)[0])
+    views = model.views(torch.rand(4, 3, 32, 32))
+    z, expected = [[row / row.norm() for row in model.encoder(view)] for view in views], 0
+    for v in range(3):
+        others = [sum(z[u][j] for u in range(3) if u != v) for j in range(4)]
+        for i in range(4):
+            scores = [torch.exp(z[v][i] @ p / p.norm() / 0.1) for p in others]
+            expected += -torch.log(scores[i] / sum(scores)) / 12
+    assert_same_loss(model(*views), expected, model.parameters())
+
+
+def test_a_collapse_costs_log_b():
+    assert frugal.prototype_loss(torch.ones(4, 50, 8), 0.1) == pytest.approx(3.912, abs=0.001)
+
+
+def test_each_view_is_its_own_draw_of_the_right_image():
+    model, _ = build(arch="micro", colour=False)
+    levels = torch.tensor([0.0, 0.3, 0.6]).view(3, 1, 1, 1)
+    views = torch.stack(model.views(levels + 0.01 * torch.rand(3, 64, 64)))
+    assert views.shape == (4, 3, 3, 32, 32) and len(views.flatten(0, 1).unique(dim=0)) == 12
+    expected = common.normalize(levels.expand(3, 3, 32, 32))
+    assert_close(views, expected.expand_as(views), atol=0.1, rtol=0)
+
+
+def test_a_smallest_crop_above_the_largest_is_refused():
+    with pytest.raises(common.InputError, match="--min-crop 0.5 is above --max-crop 0.4"):
+        frugal.Config(min_crop=0.5)
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 48), (3, 48, 16)])
+def test_orthogonalizing_keeps_the_directions_and_levels_their_lengths(shape):
+    u, _, vh = torch.linalg.svd(torch.randn(shape, dtype=torch.double), full_matrices=False)
+    lengths = torch.logspace(0, -2, 16) * torch.tensor([1e-4, 1, 1e4]).view(3, 1, 1)
+    levelled = u.mT @ frugal.orthogonalize(u * lengths @ vh) @ vh.mT
+    diagonal = levelled.diagonal(dim1=1, dim2=2)
+    assert_close(levelled, diagonal.diag_embed())
+    assert diagonal.min() > 0.65 and diagonal.max() < 1.25
+
+
+def test_a_zero_gradient_gives_no_update():
+    assert not frugal.orthogonalize(torch.zeros(1, 4, 4)).any()
+
+
+@pytest.mark.parametrize("muon", [True, False])
+def test_the_optimiser_is_torchs_muon_and_adamw(muon):
+    if muon and not hasattr(torch.optim, "Muon"):
+        pytest.skip("torch has Muon from 2.9")
+    ours, cfg = build(arch="micro", image_size=16, muon=muon, lr=0.01, weight_decay=2.0)
+    theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
+    layers = ("qkv.weight", "attn.proj.weight", "fc1.weight", "fc2.weight") if muon else ()
+    named = dict(theirs.named_parameters())
+    matrices = [named.pop(name) for name in list(named) if name.endswith(layers)]
+    groups = [{"params": [p], "weight_decay": 2.0 * (p.ndim > 1)} for p in named.values()]
+    optimisers = [frugal.optimizer(ours, cfg), torch.optim.AdamW(groups, 0.01)]
+    if muon:
+        optimisers += [torch.optim.Muon(matrices, 0.01, 2.0, adjust_lr_fn="match_rms_adamw")]
+    for _ in range(3):
+        for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        for optimiser in optimisers:
+            optimiser.step()
+    for a, b, old in zip(ours.parameters(), theirs.parameters(), start.parameters(), strict=True):
+        assert (a - b).norm() < 0.03 * (b - old).norm()  # torch's is in bf16
+
+
+def test_a_step_that_overflows_in_fp16_changes_nothing():
+    model, cfg = build(arch="micro", image_size=16)
+    before, opt = copy.deepcopy(model.state_dict()), frugal.optimizer(model, cfg)
+    scaler = torch.GradScaler("cpu")
+    scaler.scale(model(*model.views(torch.rand(4, 3, 16, 16)))).backward()
+    model.encoder.norm.bias.grad[0] = torch.inf
+    scaler.step(opt)
+    assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_the_schedule_reaches_muon(data):
+    for step in record_steps(data, "extras.frugal", "--weight-decay 0"):  # four warm-up steps
+        name = "encoder.blocks.0.mlp.fc1.weight"
+        largest = torch.linalg.matrix_norm(step.after[name] - step.before[name], ord=2)
+        assert largest / (step.lr * 0.2 * 256**0.5) == pytest.approx(1.15, abs=0.1)
+
+
+@pytest.mark.parametrize("patch", [4, 8])
+def test_the_first_filters_favour_edges_and_colour(patch):
+    """At ViT-Tiny's width no direction of a patch is lost, so each has exactly its own gain."""
+    filters = build(patch_size=patch)[0].encoder.patch_embed.proj.weight.flatten(1)
+
+    def gain(colour, frequency):
+        wave = torch.cos(torch.pi * frequency * (torch.arange(patch) + 0.5) / patch)
+        pixels = torch.tensor(colour).view(3, 1, 1) * wave.expand(patch, patch)
+        return (filters @ F.normalize(pixels.flatten(), dim=0)).norm().item()
+
+    brightness = gain([1, 1, 1], 0)
+    assert gain([1, 1, 1], 3) / brightness == pytest.approx((3.4 / 0.4) ** 0.7, rel=1e-4)
+    assert gain([1, -1, 0], 0) / brightness == pytest.approx(2.5, rel=1e-4)
+
+
+def test_attention_starts_as_a_trained_vits():
+    encoder = build()[0].encoder
+    for block in encoder.blocks:
+        queries, keys, values = block.attn.qkv.weight.chunk(3)
+        product = block.attn.proj.weight @ values
+        assert product.diagonal().mean().item() == pytest.approx(-0.4, abs=0.01)
+        assert (product + 0.4 * torch.eye(192)).std().item() == pytest.approx(0.0289, rel=0.03)
+        for q, k in zip(queries.chunk(3), keys.chunk(3), strict=True):
+            assert (q.T @ k).diagonal().min() > 0.1
+    assert not torch.equal(queries[:64], queries[64:128])
+    positions = encoder.pos_embed[0, 1:]
+    nearest = torch.cdist(positions, positions).argsort()[27, 1:5]
+    assert set(nearest.tolist()) == {19, 26, 28, 35} and encoder.pos_embed.requires_grad
+
+
+def test_without_its_two_starts_the_encoder_is_barlows():
+    torch.manual_seed(0)
+    ours = build(arch="micro", whiten=False, mimetic=False)[0].encoder
+    torch.manual_seed(0)
+    assert_close(ours.state_dict(), barlow.Model(barlow.Config(arch="micro")).encoder.state_dict())
+
+
+def test_its_arithmetic_beside_barlows(monkeypatch):
+    """The figures of docs/frugal.md: matrix products of a whole step, for each image."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
+
+    def gigaflops(script):
+        cfg = script.Config()
+        with torch.device("meta"):
+            model = script.Model(cfg)
+            views = model.views(torch.empty(cfg.batch_size, 3, 64, 64))
+        with FlopCounterMode(display=False) as counter:
+            model(*views).backward()
+            if script is frugal:
+                frugal.optimizer(model, cfg).step()
+        return counter.get_total_flops() / cfg.batch_size / 1e9
+
+    assert [gigaflops(barlow), gigaflops(frugal)] == pytest.approx([4.15, 2.55], abs=0.01)
