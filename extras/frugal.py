@@ -141,7 +141,7 @@ def orthogonalize(x: Tensor) -> Tensor:
     """Matrices U S V^T, (L, M, N) -> about U V^T: the same directions, all of length near 1."""
     if x.shape[1] > x.shape[2]:
         return orthogonalize(x.mT).mT  # so that x x^T is the smaller square
-    x = F.normalize(x, dim=(1, 2))  # now no singular value is above 1
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)  # now no singular value is above 1
     for _ in range(5):  # Newton-Schulz: each s becomes 3.4445 s - 4.775 s^3 + 2.0315 s^5
         square = x @ x.mT
         x = torch.baddbmm(x, 2.0315 * square @ square - 4.775 * square, x, beta=3.4445)
