@@ -39,7 +39,7 @@ class Config(common.Config):
     batch_size: int = flag(50, "images per step", least=2)
     lr: float = flag(2e-3, "peak learning rate, of both Muon and AdamW", least=0)
     warmup_steps: int | None = flag(100, "steps of linear warm-up", least=0)
-    crops: int = flag(4, "V, the views of each image", least=2)
+    crops: int = flag(7, "V; seven cost what barlow.py's two views do", least=2)
     crop_size: int | None = flag(None, "a view's side; otherwise half of --image-size", least=1)
     min_crop: float = flag(0.08, "a view shows at least this share of the image", least=0, most=1)
     max_crop: float = flag(0.4, "and at most this share", least=0, most=1)

@@ -39,7 +39,7 @@ def test_each_view_is_its_own_draw_of_the_right_image():
     model, _ = build(arch="micro", colour=False)
     levels = torch.tensor([0.0, 0.3, 0.6]).view(3, 1, 1, 1)
     views = torch.stack(model.views(levels + 0.01 * torch.rand(3, 64, 64)))
-    assert views.shape == (4, 3, 3, 32, 32) and len(views.flatten(0, 1).unique(dim=0)) == 12
+    assert views.shape == (7, 3, 3, 32, 32) and len(views.flatten(0, 1).unique(dim=0)) == 21
     expected = common.normalize(levels.expand(3, 3, 32, 32))
     assert_close(views, expected.expand_as(views), atol=0.1, rtol=0)
 
@@ -156,4 +156,4 @@ def test_its_arithmetic_beside_barlows(monkeypatch):
                 frugal.optimizer(model, cfg).step()
         return counter.get_total_flops() / cfg.batch_size / 1e9
 
-    assert [gigaflops(barlow), gigaflops(frugal)] == pytest.approx([4.15, 2.55], abs=0.01)
+    assert [gigaflops(barlow), gigaflops(frugal)] == pytest.approx([4.15, 4.11], abs=0.01)
