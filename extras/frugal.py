@@ -9,10 +9,10 @@ length. An image's prototype is the sum of its *other* crops, and each crop must
 Why it does not collapse: as in moco.py, the batch's other images are negatives. There is no
 projector, so the loss shapes the very features that are evaluated.
 
-The rest is about wasting no image. A crop has 17 tokens in place of 65, and a batch 50 images in
-place of 250. Muon moves every direction of a matrix at the same pace. And the ViT starts with
-what it would otherwise have to learn: edges matter more than brightness, and patches attend to
-their neighbours. docs/frugal.md measures what each of these is worth.
+The rest gets more from each image. Seven crops of 17 tokens replace two views of 65, and batches
+of 50 give five times the updates. Muon makes a matrix's weak directions learn as fast as its strong
+ones. And the ViT starts with what it would otherwise have to learn: edges matter more than
+brightness, and a patch attends to those like it. docs/frugal.md measures what each is worth.
 
 Muon: Jordan et al. 2024, with the scale of Liu et al. 2025, "Muon is Scalable for LLM Training".
 Attention: Trockman and Kolter 2023, "Mimetic Initialization of Self-Attention Layers".
@@ -40,7 +40,7 @@ class Config(common.Config):
     lr: float = flag(2e-3, "peak learning rate, of both Muon and AdamW", least=0)
     warmup_steps: int | None = flag(100, "steps of linear warm-up", least=0)
     crops: int = flag(7, "V; seven cost what barlow.py's two views do", least=2)
-    crop_size: int | None = flag(None, "a view's side; otherwise half of --image-size", least=1)
+    crop_grid: int | None = flag(None, "a view's side in patches, or half the image's", least=1)
     min_crop: float = flag(0.08, "a view shows at least this share of the image", least=0, most=1)
     max_crop: float = flag(0.4, "and at most this share", least=0, most=1)
     temperature: float = flag(0.1, "divides the cosine similarities", least=1e-3)
@@ -49,6 +49,7 @@ class Config(common.Config):
     muon: bool = flag(True, "Muon for the blocks' matrices; otherwise AdamW for everything")
     whiten: bool = flag(True, "start with a patch embedding that favours edges and colour")
     mimetic: bool = flag(True, "start with attention that looks like a trained ViT's")
+    sincos: bool = flag(True, "start the learned positions as sin-cos waves, and not as noise")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,7 +72,8 @@ def whiten_patches(encoder: common.ViT) -> None:
     """Most of a patch's variance is its brightness, and a random filter sees little else.
 
     A photograph's amplitudes fall as 1 / frequency, and are smaller in colour than in grey. So
-    draw the filters as mixtures of cosine waves, with gains that undo most of both.
+    draw the filters as mixtures of cosine waves, with gains that undo most of both. Their constants
+    are a fit to Tiny-ImageNet's 8 x 8 patches, whose tokens then have a spread of about 1.5.
     """
     p, k = encoder.patch_size, torch.arange(encoder.patch_size)
     waves = F.normalize(torch.cos(math.pi * k[:, None] * (k + 0.5) / p), dim=1)  # the DCT, (p, p)
@@ -79,18 +81,18 @@ def whiten_patches(encoder: common.ViT) -> None:
     patterns = torch.kron(waves, waves) * (frequency + 0.4) ** 0.7  # (p p, p p)
     grey_and_colours = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]), dim=1)
     basis = torch.kron(grey_and_colours * torch.tensor([[1], [2.5], [2.5]]), patterns)
-    mixture = nn.init.orthogonal_(torch.empty(encoder.width, len(basis)))
-    filters = mixture / mixture.std() @ basis * 0.66 / p  # tokens with a spread of about 1.5
+    mixture = nn.init.orthogonal_(torch.empty(encoder.width, len(basis)))  # (D, 3 p p)
+    filters = (mixture / mixture.std()) @ basis * 0.66 / p
     encoder.patch_embed.proj.weight.copy_(filters.view(-1, 3, p, p))
 
 
 @torch.no_grad()
 def mimic_attention(encoder: common.ViT) -> None:
-    """In a trained ViT, W_q^T W_k is near the identity, and W_proj W_v near its negative.
+    """In a trained ViT, W_q^T W_k has a strong positive diagonal, and W_proj W_v a negative one.
 
-    The first makes a token attend to similar tokens, and sin-cos positions make neighbours similar.
+    So a token attends to itself and to those like it, and what they share is subtracted from it.
     """
-    width = encoder.width
+    width, head_width = encoder.width, encoder.width // encoder.heads
 
     def factors(noise: float, identity: float, rank: int) -> tuple[Tensor, Tensor]:
         """A and B, each (rank, D), with A^T B as near as can be to a noisy multiple of I."""
@@ -98,12 +100,10 @@ def mimic_attention(encoder: common.ViT) -> None:
         u, s, vh = torch.linalg.svd(target)
         return (s.sqrt() * u).T[:rank], (s.sqrt()[:, None] * vh)[:rank]
 
-    # At full scale, the positions would drown the patches.
-    encoder.pos_embed[0, 1:] = 0.2 * common.sincos_positions(encoder.grid, width)
     for attention in (m for m in encoder.modules() if isinstance(m, common.Attention)):
-        heads = [factors(0.7, 0.7, width // encoder.heads) for _ in range(encoder.heads)]
+        heads = [factors(noise=0.7, identity=0.7, rank=head_width) for _ in range(encoder.heads)]
         queries, keys = zip(*heads, strict=True)
-        projection, values = factors(0.4, -0.4, width)
+        projection, values = factors(noise=0.4, identity=-0.4, rank=width)
         attention.qkv.weight.copy_(torch.cat([*queries, *keys, values]))
         attention.proj.weight.copy_(projection.T)
 
@@ -112,17 +112,19 @@ class Model(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.cfg = cfg
-        self.encoder = common.vit(cfg)
+        self.encoder = vit = common.vit(cfg)
+        self.crop_size = (cfg.crop_grid or max(1, vit.grid // 2)) * vit.patch_size
         if cfg.whiten:
-            whiten_patches(self.encoder)
+            whiten_patches(vit)
         if cfg.mimetic:
-            mimic_attention(self.encoder)
+            mimic_attention(vit)
+        if cfg.sincos:  # at full scale, they would drown the patches
+            vit.pos_embed.data[0, 1:] = 0.2 * common.sincos_positions(vit.grid, vit.width)
 
     def views(self, images: Tensor) -> tuple[Tensor, ...]:
         """Images (B, 3, S, S) in [0, 1] -> V small views, with milder colours than barlow.py's."""
-        cfg = self.cfg
-        scale, size = (cfg.min_crop, cfg.max_crop), cfg.crop_size or cfg.image_size // 2
-        x = torch.cat([common.random_crop(images, scale, size) for _ in range(cfg.crops)])
+        cfg, scale = self.cfg, (self.cfg.min_crop, self.cfg.max_crop)
+        x = torch.cat([common.random_crop(images, scale, self.crop_size) for _ in range(cfg.crops)])
         x = common.random_flip(x)
         if cfg.colour:
             x = common.random_jitter(
@@ -132,13 +134,14 @@ class Model(nn.Module):
         return common.normalize(x).chunk(cfg.crops)
 
     def forward(self, *views: Tensor) -> Tensor:
+        # The ViT resamples its positions to a crop's smaller grid. The evaluators use whole images.
         z = self.encoder(torch.cat(views)).unflatten(0, (len(views), -1))  # (V, B, D)
         with torch.autocast(z.device.type, enabled=False):
             return prototype_loss(z.float(), self.cfg.temperature)
 
 
 def orthogonalize(x: Tensor) -> Tensor:
-    """Matrices U S V^T, (L, M, N) -> about U V^T: the same directions, all of length near 1."""
+    """Matrices U S V^T, (L, M, N) -> about U V^T: all but the least of S become near 1."""
     if x.shape[1] > x.shape[2]:
         return orthogonalize(x.mT).mT  # so that x x^T is the smaller square
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)  # now no singular value is above 1
@@ -151,6 +154,8 @@ def orthogonalize(x: Tensor) -> Tensor:
 class Muon(torch.optim.AdamW):
     """Orthogonalised Nesterov momentum for `matrices`, and AdamW for the model's other weights."""
 
+    beta = 0.95
+
     def __init__(
         self, model: nn.Module, matrices: list[Tensor], lr: float, weight_decay: float
     ) -> None:
@@ -162,15 +167,16 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> Any:  # type: ignore[override]
-        if getattr(self, "found_inf", False):  # fp16's scaler has a fused optimiser skip the step
+        if getattr(self, "found_inf", False):  # fp16 overflowed; under fp16, this waits for the GPU
             return
-        for group in self.param_groups[2:]:
+        for group in self.param_groups[2:]:  # the first two are AdamW's
             weights, lr = group["params"], group["lr"]
             gradient = torch.stack([weight.grad for weight in weights])
-            if not (state := self.state[weights[0]]):  # AdamW will load no state without a step
+            # The first weight keeps the group's state. Only AdamW's loader needs the step.
+            if not (state := self.state[weights[0]]):
                 state.update(momentum=torch.zeros_like(gradient), step=torch.tensor(0.0))
-            momentum = state["momentum"].lerp_(gradient, 0.05)
-            updates = orthogonalize(gradient.lerp_(momentum, 0.95))
+            momentum = state["momentum"].lerp_(gradient, 1 - self.beta)
+            updates = orthogonalize(gradient.lerp_(momentum, self.beta))  # Nesterov's look ahead
             scale = 0.2 * max(weights[0].shape) ** 0.5  # entries of about 0.2, as AdamW's are
             for weight, update in zip(weights, updates, strict=True):
                 weight.mul_(1 - lr * group["weight_decay"]).sub_(update, alpha=lr * scale)

@@ -44,6 +44,13 @@ def test_each_view_is_its_own_draw_of_the_right_image():
     assert_close(views, expected.expand_as(views), atol=0.1, rtol=0)
 
 
+@pytest.mark.parametrize(("size", "grid", "side"), [(8, None, 8), (72, None, 32), (64, 3, 24)])
+def test_a_view_is_whole_patches(size, grid, side):
+    model, _ = build(arch="micro", image_size=size, crop_grid=grid)
+    views = model.views(torch.rand(2, 3, size, size))
+    assert views[0].shape == (2, 3, side, side) and model(*views).isfinite()
+
+
 def test_a_smallest_crop_above_the_largest_is_refused():
     with pytest.raises(common.InputError, match="--min-crop 0.5 is above --max-crop 0.4"):
         frugal.Config(min_crop=0.5)
@@ -86,14 +93,20 @@ def test_the_optimiser_is_torchs_muon_and_adamw(muon):
         assert (a - b).norm() < 0.03 * (b - old).norm()  # torch's is in bf16
 
 
-def test_a_step_that_overflows_in_fp16_changes_nothing():
+@pytest.mark.parametrize("overflows", [False, True])
+def test_fp16s_scaler_changes_no_step_but_skips_one_that_overflows(overflows):
     model, cfg = build(arch="micro", image_size=16)
-    before, opt = copy.deepcopy(model.state_dict()), frugal.optimizer(model, cfg)
-    scaler = torch.GradScaler("cpu")
-    scaler.scale(model(*model.views(torch.rand(4, 3, 16, 16)))).backward()
-    model.encoder.norm.bias.grad[0] = torch.inf
+    expected, views = copy.deepcopy(model), model.views(torch.rand(4, 3, 16, 16))
+    opt, scaler = frugal.optimizer(model, cfg), torch.GradScaler("cpu")
+    scaler.scale(model(*views)).backward()
+    if overflows:
+        model.encoder.norm.bias.grad[0] = torch.inf
+    else:
+        expected(*views).backward()
+        frugal.optimizer(expected, cfg).step()
+    scaler.unscale_(opt)
     scaler.step(opt)
-    assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert_close(model.state_dict(), expected.state_dict())
 
 
 def test_the_schedule_reaches_muon(data):
@@ -133,9 +146,9 @@ def test_attention_starts_as_a_trained_vits():
     assert set(nearest.tolist()) == {19, 26, 28, 35} and encoder.pos_embed.requires_grad
 
 
-def test_without_its_two_starts_the_encoder_is_barlows():
+def test_without_its_three_starts_the_encoder_is_barlows():
     torch.manual_seed(0)
-    ours = build(arch="micro", whiten=False, mimetic=False)[0].encoder
+    ours = build(arch="micro", whiten=False, mimetic=False, sincos=False)[0].encoder
     torch.manual_seed(0)
     assert_close(ours.state_dict(), barlow.Model(barlow.Config(arch="micro")).encoder.state_dict())
 
