@@ -73,7 +73,7 @@ def whiten_patches(encoder: common.ViT) -> None:
 
     A photograph's amplitudes fall as 1 / frequency, and are smaller in colour than in grey. So
     draw the filters as mixtures of cosine waves, with gains that undo most of both. Their constants
-    are a fit to Tiny-ImageNet's 8 x 8 patches, whose tokens then have a spread of about 1.5.
+    roughly fit Tiny-ImageNet's 8 x 8 patches, whose tokens then have a spread of about 2.
     """
     p, k = encoder.patch_size, torch.arange(encoder.patch_size)
     waves = F.normalize(torch.cos(math.pi * k[:, None] * (k + 0.5) / p), dim=1)  # the DCT, (p, p)
