@@ -34,7 +34,7 @@ class Config(common.Config):
     projector_width: int = flag(1024, "D, the width of the projector's three layers", least=1)
     redundancy_weight: float = flag(0.01, "lambda, the weight of the off-diagonal term", least=0)
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
-    weight_decay: float = flag(1e-4, "AdamW's, on every parameter", least=0)
+    weight_decay: float = flag(1e-4, "how fast every parameter decays", least=0)
     clip: float = flag(1.0, "the gradient is scaled down to this norm; inf for never", least=1e-6)
 
 
@@ -100,12 +100,13 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
-    run = common.Run(cfg, model, opt, encoder=model.encoder)
+    run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)
+    make_views = run.compiled(model.views)
 
     # One pass of this loop is one step. Between steps, `run` sets the lr, monitors and saves. To
     # resume, or to rewind to the best epoch, it reloads model and opt: keep all state in those two.
     for images in run:
-        views = model.views(images)
+        views = make_views(images)
         with run.autocast:
             loss = model(*views)
         opt.zero_grad()

@@ -34,20 +34,25 @@ from common import flag
 class Config(common.Config):
     """Added to the shared flags: 1000 epochs at batch 250, and warmup-stable-decay at lr 5e-4."""
 
-    prototypes: int = flag(1024, "K", least=2)
-    head_width: int = flag(512, "hidden width of the head", least=1)
-    small_crops: int = flag(4, "crops for the student only", least=0)
-    small_size: int | None = flag(None, "their side in pixels; otherwise half the image's", least=8)
-    strong_views: bool = flag(False, "the critical-periods paper's jitter, and blur")
+    prototypes: int = flag(1024, "K, the number of prototypes", least=2)
+    head_width: int = flag(512, "the width of the head's hidden layers", least=1)
+    small_crops: int = flag(4, "how many crops only the student sees", least=0)
+    small_size: int | None = flag(None, "pixels a side of a small crop (default: half)", least=8)
+    strong_views: bool = flag(False, "use the critical-periods paper's jitter, and blur")
     min_crop: float = flag(0.25, "large crops show more than this share", least=0.05, most=1)
-    student_temperature: float = flag(0.1, "tau_student", least=1e-3)
-    teacher_temperature: float = flag(0.04, "tau_teacher; lower is sharper", least=1e-3)
-    centre_momentum: float = flag(0.9, "of the centre's running mean", least=0, most=1)
-    momentum: float | None = flag(None, "the teacher's first; else <= 0.996", least=0, most=1)
+    student_temperature: float = flag(0.1, "divides the student's scores", least=1e-3)
+    teacher_temperature: float = flag(0.04, "lower sharpens the teacher's targets", least=1e-3)
+    centre_momentum: float = flag(0.9, "how slowly the centre moves", least=0, most=1)
+    momentum: float | None = flag(
+        None,
+        "the teacher's momentum at the start (default: 0.996, lower in short runs)",
+        least=0,
+        most=1,
+    )
     frozen_epochs: int = flag(1, "the prototypes do not train for this long", least=0)
-    drop_path: float = flag(0.1, "in the student's last block", least=0, most=1)
-    weight_decay: float = flag(0.04, "at first; not on biases and gains", least=0)
-    final_weight_decay: float = flag(0.4, "where its cosine ends", least=0)
+    drop_path: float = flag(0.1, "how often the student skips its last block", least=0, most=1)
+    weight_decay: float = flag(0.04, "how fast matrices decay at the start", least=0)
+    final_weight_decay: float = flag(0.4, "how fast matrices decay at the end", least=0)
     clip: float = flag(3.0, "each tensor's gradient is scaled down to this norm", least=1e-6)
 
 
@@ -145,13 +150,14 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
-    run = common.Run(cfg, model, opt, encoder=model.teacher.encoder)
+    run = common.Run(cfg, model, opt, encoder=model.teacher.encoder, script=__file__)
+    make_views = run.compiled(model.views)
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.996)
 
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
         decay = common.cosine(cfg.weight_decay, cfg.final_weight_decay, run.progress)
         opt.param_groups[0]["weight_decay"] = decay
-        views = model.views(images)
+        views = make_views(images)
         with run.autocast:
             loss = model(*views)
         opt.zero_grad()

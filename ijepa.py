@@ -41,23 +41,27 @@ class Config(common.Config):
     warmup_steps: int | None = None  # the thesis counts its warm-up in epochs
     eval_every: int = 5
 
-    warmup_epochs: int = flag(10, "of warm-up, unless --warmup-steps is given", least=0)
-    weight_decay: float = flag(0.04, "at first; not on biases and gains", least=0)
-    final_weight_decay: float = flag(0.4, "where its cosine ends", least=0)
-    momentum: float = flag(0.996, "the teacher's at first; it rises to 1", least=0, most=1)
-    predictor_depth: int = flag(6, "the thesis' bottleneck is 1", least=1)
-    predictor_width: int = flag(192, "it has as many attention heads as the encoder", least=4)
+    warmup_epochs: int = flag(10, "warm up for this long, unless --warmup-steps is given", least=0)
+    weight_decay: float = flag(0.04, "how fast matrices decay at the start", least=0)
+    final_weight_decay: float = flag(0.4, "how fast matrices decay at the end", least=0)
+    momentum: float = flag(0.996, "the teacher's momentum at the start", least=0, most=1)
+    predictor_depth: int = flag(6, "the predictor's blocks; the thesis' bottleneck has 1", least=1)
+    predictor_width: int = flag(192, "the width of the predictor's blocks", least=4)
     min_crop: float = flag(0.5, "a view shows at least this share of the image", least=0, most=1)
-    jitter: float = flag(0.0, "strength of colour jitter; the thesis tried 0.25", least=0, most=1)
+    jitter: float = flag(0.0, "how much colours vary; the thesis tried 0.25", least=0, most=1)
     blur: bool = flag(False, "blur half of the views")
-    masks: str = flag("even", "the sampler: ours, or the thesis'", choices=("even", "official"))
+    masks: str = flag("even", "use our mask sampler, or the thesis'", choices=("even", "official"))
     contexts: int = flag(1, "context blocks for each image", least=1)
-    context_scale: tuple[float, float] = flag((0.5, 0.7), "share of the image", least=0, most=1)
+    context_scale: tuple[float, float] = flag(
+        (0.5, 0.7), "a context block covers this share of the image", least=0, most=1
+    )
     targets: int = flag(2, "target blocks for each image", least=1)
-    target_scale: tuple[float, float] = flag((0.1, 0.2), "share of the image", least=0, most=1)
-    target_aspect: tuple[float, float] = flag((0.85, 1.2), "height over width", least=0.01)
+    target_scale: tuple[float, float] = flag(
+        (0.1, 0.2), "a target block covers this share of the image", least=0, most=1
+    )
+    target_aspect: tuple[float, float] = flag((0.85, 1.2), "a target's height / width", least=0.01)
     allow_overlap: bool = flag(False, "leave target patches in the context")
-    min_keep: int = flag(4, "a context has more patches; if official, so has a target", least=0)
+    min_keep: int = flag(4, "a context, or an official target, has more patches than this", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -231,13 +235,14 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
-    run = common.Run(cfg, model, opt, encoder=model.teacher, warmup_epochs=cfg.warmup_epochs)
+    run = common.Run(cfg, model, opt, model.teacher, cfg.warmup_epochs, script=__file__)
+    make_views = run.compiled(model.views)
     start = common.starting_momentum(cfg.momentum, run.total_steps)  # warns if it is too slow
 
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
         decay = common.cosine(cfg.weight_decay, cfg.final_weight_decay, run.progress)
         opt.param_groups[0]["weight_decay"] = decay
-        views = model.views(images)
+        views = make_views(images)
         with run.autocast:
             loss = model(*views)
         opt.zero_grad()

@@ -34,11 +34,11 @@ class Config(common.Config):
 
     schedule: str = "cosine"
     mask_ratio: float = flag(0.75, "the share of patches that is hidden", least=0, most=1)
-    decoder_width: int = flag(192, "with one attention head for every 64", least=4)
-    decoder_depth: int = flag(4, "blocks in the decoder", least=1)
+    decoder_width: int = flag(192, "the decoder's width; each 64 get a head", least=4)
+    decoder_depth: int = flag(4, "how many blocks the decoder has", least=1)
     normalize_targets: bool = flag(True, "standardise each target patch")
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
-    weight_decay: float = flag(0.05, "AdamW's, except on biases and gains", least=0)
+    weight_decay: float = flag(0.05, "how fast matrices decay; biases and gains do not", least=0)
 
 
 def reconstruction_loss(predictions: Tensor, patches: Tensor, normalize: bool) -> Tensor:
@@ -103,10 +103,11 @@ def main(cfg: Config) -> None:
     model = Model(cfg).to(device)
     groups = common.decay_groups(model, cfg.weight_decay)
     opt = torch.optim.AdamW(groups, cfg.lr, betas=(0.9, 0.95), fused=True)
-    run = common.Run(cfg, model, opt, encoder=model.encoder)
+    run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)
+    make_views = run.compiled(model.views)
 
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
-        views = model.views(images)
+        views = make_views(images)
         with run.autocast:
             loss = model(*views)
         opt.zero_grad()

@@ -32,12 +32,17 @@ from common import flag
 class Config(common.Config):
     """Added to the shared flags: 1000 epochs at batch 250, and warmup-stable-decay at lr 5e-4."""
 
-    temperature: float = flag(0.2, "tau; if lower, the nearest negatives count more", least=1e-3)
-    momentum: float | None = flag(None, "the teacher's first; else <= 0.99", least=0, most=1)
-    head_width: int = flag(1024, "hidden width of the projector and the predictor", least=1)
+    temperature: float = flag(0.2, "if lower, the nearest negatives count more", least=1e-3)
+    momentum: float | None = flag(
+        None,
+        "the teacher's momentum at the start (default: 0.99, lower in short runs)",
+        least=0,
+        most=1,
+    )
+    head_width: int = flag(1024, "the width of the two heads' hidden layers", least=1)
     output_width: int = flag(256, "D, the width of queries and keys", least=1)
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
-    weight_decay: float = flag(0.1, "AdamW's, on every parameter", least=0)
+    weight_decay: float = flag(0.1, "how fast every parameter decays", least=0)
 
 
 def contrastive_loss(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
@@ -114,11 +119,12 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
-    run = common.Run(cfg, model, opt, encoder=model.encoder)  # the student is evaluated
+    run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)  # not the teacher
+    make_views = run.compiled(model.views)
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.99)
 
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
-        views = model.views(images)
+        views = make_views(images)
         with run.autocast:
             loss = model(*views)
         opt.zero_grad()

@@ -7,125 +7,132 @@
 #                        early-stopping
 #     critical periods   fisher deficits layers distillation
 # bash run_all.sh jobs TARGET   print its unfinished jobs, one a line, for GNU parallel or Slurm
-# bash run_all.sh test | lint | benchmark | gpu-check
+# bash run_all.sh test [--all] | lint | benchmark | gpu-check
 #
 # Run again, it skips what is finished and resumes the rest. It installs what it lacks into .venv.
 # METHODS, SIZES, SEEDS, DATA, FLAGS and more change an experiment: see docs/experiments.md.
 set -euo pipefail
 root=$(cd "$(dirname "$0")" && pwd)
-source "$root/tools/environment.sh"
-source "$root/tools/jobs.sh" # pretrain begins a job; probe, trace and picture add to it
+source "$root/small_data_ssl/environment.sh"
 
-: "${DATA:=tiny-imagenet}" "${CIFAR:=cifar10}" "${VTAB:=vtab}" "${FLAGS:=}"
+: "${DATA:=tiny-imagenet}" "${CIFAR:=cifar10}" "${VTAB:=vtab}" "${OUT:=runs}"
 ALL_SIZES="1000 2000 4000 8000 16000 32000 64000 100000"
 
-# grid SIZES SEEDS FUNCTION: calls it with $n and $seed set, small runs first.
-grid() {
-  for n in ${SIZES:-$1}; do for seed in ${SEEDS:-$2}; do "$3"; done; done
-}
+# An experiment lists commands, which you can also run by hand. small_data_ssl/jobs.py runs the list.
+plan=
+list() { local IFS=$'\037'; plan+="$*"$'\036'; }
+job() { list job "$@"; }       # a pretraining run
+and() { list and "$@"; }       # what is then done with that run
+figure() { list figure "$@"; } # redrawn after each job, from the table and the runs
 
 # The Barlow thesis --------------------------------------------------------------------------------
 
 curves() { # Figures 1 and 4 and Table 2, and the I-JEPA thesis' Figure 3
-  one() {
+  local baselines=
+  for n in ${SIZES:-$ALL_SIZES}; do for seed in ${SEEDS:-42 43 44}; do
     for method in ${METHODS:-barlow moco dino mae ijepa frugal}; do
-      pretrain "${method##*/}" "$method" $n $seed --save-every 0
-      local files=final.pt
-      [[ $baselines == *" $seed "* ]] || files="final.pt random" baselines="$baselines $seed "
-      probe "$files" "$CIFAR" --seed $seed --protocol cifar10-ijepa cifar10-barlow
-      probe "$files" "$VTAB" --seed $seed
+      run=$OUT/${method##*/}_n${n}_seed$seed random=
+      [[ $baselines == *" $seed "* ]] || random=random baselines+=" $seed " # once for each seed
+      job python "$method.py" --data "$DATA" --seed $seed --n $n --save-every 0 --out "$run"
+      and python probe.py "$run/final.pt" $random --data "$CIFAR" --out "$table" --seed $seed \
+        --protocol cifar10-ijepa cifar10-barlow
+      and python probe.py "$run/final.pt" $random --data "$VTAB" --out "$table" --seed $seed
     done
-  }
-  baselines=
-  grid "$ALL_SIZES" "42 43 44" one
+  done; done
 }
 
 lr() { # Table 1
-  one() {
-    for lr in 1e-4 3e-4 5e-4 7e-4 1.5e-3; do
-      pretrain barlow-lr$lr barlow $n $seed --save-every 0 --lr $lr
-    done
-  }
-  grid 8000 42 one
+  for n in ${SIZES:-8000}; do for seed in ${SEEDS:-42}; do for lr in 1e-4 3e-4 5e-4 7e-4 1.5e-3; do
+    run=$OUT/barlow-lr${lr}_n${n}_seed$seed
+    job python barlow.py --data "$DATA" --seed $seed --n $n --save-every 0 --lr $lr --out "$run"
+  done; done; done
 }
 
 overtraining() { # Figure 5
-  one() { pretrain barlow barlow $n $seed --save-every 0; }
-  grid 1000 "42 43 44" one
+  for n in ${SIZES:-1000}; do for seed in ${SEEDS:-42 43 44}; do
+    run=$OUT/barlow_n${n}_seed$seed
+    job python barlow.py --data "$DATA" --seed $seed --n $n --save-every 0 --out "$run"
+  done; done
 }
 
 selection() { # Figure 6
-  one() {
-    pretrain barlow-two-monitors barlow $n $seed --save-every 0 --monitor "$VTAB"
-    probe "final.pt final_monitor.pt" "$VTAB"
-  }
-  grid "$ALL_SIZES" "42 43 44" one
+  for n in ${SIZES:-$ALL_SIZES}; do for seed in ${SEEDS:-42 43 44}; do
+    run=$OUT/barlow-two-monitors_n${n}_seed$seed
+    job python barlow.py --data "$DATA" --seed $seed --n $n --save-every 0 --monitor "$VTAB" --out "$run"
+    and python probe.py "$run/final.pt" "$run/final_monitor.pt" --data "$VTAB" --out "$table"
+  done; done
 }
 
 # The I-JEPA thesis, with its own mask sampler -----------------------------------------------------
 
-# ijepa DEPTH VARIANT CHECKPOINTS FLAG...
+# ijepa DEPTH NAME CHECKPOINTS FLAG...: one run at $n and $seed, and its probe.
 ijepa() {
-  pretrain "ijepa-depth$1$2" ijepa $n $seed --masks official --predictor-depth "$1" "${@:4}"
-  probe "$3" "$CIFAR" --protocol cifar10-ijepa
+  run=$OUT/ijepa-depth$1$2_n${n}_seed$seed
+  job python ijepa.py --data "$DATA" --seed $seed --n $n --masks official --predictor-depth $1 "${@:4}" --out "$run"
+  case $3 in
+    final) files=("$run/final.pt") ;;
+    snapshots) files=("$run/epoch_*.pt") ;;
+    both) files=("$run/epoch_*.pt" "$run/final.pt") ;;
+  esac
+  and python probe.py "${files[@]}" --data "$CIFAR" --out "$table" --protocol cifar10-ijepa
 }
 
 bottleneck() { # Figure 1
-  one() { for depth in 6 1; do ijepa $depth "" final.pt; done; }
-  grid "$ALL_SIZES" "0 1 2 3" one
+  for n in ${SIZES:-$ALL_SIZES}; do for seed in ${SEEDS:-0 1 2 3}; do
+    for depth in 6 1; do ijepa $depth "" final; done
+  done; done
 }
 
 predictor() { # Tables 1 and 2
-  one() {
-    for depth in 1 2 3 6; do ijepa $depth "" final.pt; done
-    for depth in 1 6; do ijepa $depth -wide final.pt --predictor-width 384; done
-  }
-  grid 32000 0 one
+  for n in ${SIZES:-32000}; do for seed in ${SEEDS:-0}; do
+    for depth in 1 2 3 6; do ijepa $depth "" final; done
+    for depth in 1 6; do ijepa $depth -wide final --predictor-width 384; done
+  done; done
 }
 
 small() { # Table 3
-  one() { for depth in 6 1; do ijepa $depth -small final.pt --arch small; done; }
-  grid "$ALL_SIZES" 0 one
+  for n in ${SIZES:-$ALL_SIZES}; do for seed in ${SEEDS:-0}; do
+    for depth in 6 1; do ijepa $depth -small final --arch small; done
+  done; done
 }
 
 snapshots() { # Table 4
-  one() { ijepa 1 "" "epoch_*.pt"; }
-  grid 100000 "0 1 2 3" one
+  for n in ${SIZES:-100000}; do for seed in ${SEEDS:-0 1 2 3}; do ijepa 1 "" snapshots; done; done
 }
 
 augmentation() { # Table 5
-  one() {
-    ijepa 6 "" final.pt
-    ijepa 6 -augmented final.pt --jitter 0.25 --blur
-  }
-  grid "16000 32000" 0 one
+  for n in ${SIZES:-16000 32000}; do for seed in ${SEEDS:-0}; do
+    ijepa 6 "" final
+    ijepa 6 -augmented final --jitter 0.25 --blur
+  done; done
 }
 
 updates() { # Table 6 and Figure 2: as many updates as 300 epochs of 100,000 images
-  one() {
-    for depth in 6 1; do ijepa $depth -updates "epoch_*.pt final.pt" --steps "${STEPS:-58500}"; done
-  }
-  grid "16000 32000" 0 one
+  for n in ${SIZES:-16000 32000}; do for seed in ${SEEDS:-0}; do
+    for depth in 6 1; do ijepa $depth -updates both --steps "${STEPS:-58500}"; done
+  done; done
 }
 
 diagnostics() { # Table 7
-  one() { for depth in 6 1; do ijepa $depth -monitored final.pt --monitor "$CIFAR"; done; }
-  grid 32000 0 one
+  for n in ${SIZES:-32000}; do for seed in ${SEEDS:-0}; do
+    for depth in 6 1; do ijepa $depth -monitored final --monitor "$CIFAR"; done
+  done; done
 }
 
 early-stopping() { # Table 8
-  one() {
-    for depth in 6 1; do
-      ijepa $depth "" final.pt
-      ijepa $depth -early final.pt --patience 50
-    done
-  }
-  grid "16000 32000 64000 100000" 0 one
+  for n in ${SIZES:-16000 32000 64000 100000}; do for seed in ${SEEDS:-0}; do for depth in 6 1; do
+    ijepa $depth "" final
+    ijepa $depth -early final --patience 50
+  done; done; done
 }
 
 # The critical-periods paper: on ViT-Tiny, or with SCALE=paper on its own models -------------------
 
+SYSTEMS=${METHODS:-simclr vicreg dino mae dinov2} SYSTEM_SIZES=${SIZES:-16000}
+[ "${SCALE:-}" != paper ] || SYSTEM_SIZES=${SIZES:-all}
+
 paper_recipe() {
+  [ "${SCALE:-}" = paper ] || return 0
   local views="--min-crop 0.4 --small-crops 8 --small-size 96"
   echo --image-size 224 --batch-size 1024 --eval-every 10 --warmup-steps 12500
   case $1 in
@@ -140,144 +147,150 @@ paper_recipe() {
   esac
 }
 
-# each_system FUNCTION: calls it with $method set too.
-each_system() {
-  local experiment=$1 sizes=16000
-  [ "${SCALE:-}" != paper ] || sizes=all
-  one() { for method in ${METHODS:-simclr vicreg dino mae dinov2}; do "$experiment"; done; }
-  plot_flags="--score last"
-  grid $sizes "42 43 44" one
-}
-
-# cosine VARIANT FLAG...
+# cosine NAME FLAG...: one run of $method at $n and $seed.
 cosine() {
-  local recipe=
-  [ "${SCALE:-}" != paper ] || recipe=$(paper_recipe "$method")
-  pretrain "${method##*/}-cosine$1" "$method" $n $seed --schedule cosine $recipe "${@:2}"
+  run=$OUT/${method##*/}-cosine$1_n${n}_seed$seed
+  job python "$method.py" --data "$DATA" --seed $seed --n $n --schedule cosine $(paper_recipe "$method") \
+    "${@:2}" --out "$run"
 }
 
-# both_domains CHECKPOINTS FLAG...: on the pretraining data, and on each of OOD, a list like PATH.
+# both_domains CHECKPOINT FLAG...: probes on the pretraining data, and on each of OOD, a list like PATH.
 both_domains() {
-  probe "$1" "$DATA" "${@:2}"
-  [ -n "${OOD:-}" ] || probe "$1" "$VTAB" --tasks eurosat "${@:2}"
+  and python probe.py "$run/$1" --data "$DATA" --out "$table" "${@:2}"
+  [ -n "${OOD:-}" ] || and python probe.py "$run/$1" --data "$VTAB" --out "$table" --tasks eurosat "${@:2}"
   while read -r -d : other; do
-    [ -z "$other" ] || probe "$1" "$other" "${@:2}"
+    [ -z "$other" ] || and python probe.py "$run/$1" --data "$other" --out "$table" "${@:2}"
   done <<<"${OOD:-}:"
 }
 
 fisher() { # Figures 2, 4, 5, 7 and 9 to 11
-  experiment() {
+  for n in $SYSTEM_SIZES; do for seed in ${SEEDS:-42 43 44}; do for method in $SYSTEMS; do
     cosine ""
-    trace --estimator log
-    trace
+    and python fisher.py "$run" --estimator log
+    and python fisher.py "$run"
     both_domains "epoch_*.pt" --protocol "${PROTOCOL:-finetune}"
-  }
-  each_system experiment
+  done; done; done
 }
 
 deficits() { # Figures 3 and 8
-  experiment() {
-    for deficit in "" ${DEFICITS:-0:5 0:30 0:50 450:5 450:30 450:50 750:5 750:30 750:50}; do
-      cosine "${deficit:+-deficit${deficit/:/-}}" ${deficit:+--save-every 0 --deficit $deficit}
+  for n in $SYSTEM_SIZES; do for seed in ${SEEDS:-42 43 44}; do for method in $SYSTEMS; do
+    cosine ""
+    both_domains final.pt --protocol "${PROTOCOL:-finetune}"
+    for deficit in ${DEFICITS:-0:5 0:30 0:50 450:5 450:30 450:50 750:5 750:30 750:50}; do
+      cosine "-deficit${deficit/:/-}" --save-every 0 --deficit $deficit
       both_domains final.pt --protocol "${PROTOCOL:-finetune}"
     done
-  }
-  each_system experiment
+  done; done; done
 }
 
 layers() { # Figure 6
-  experiment() {
+  for n in $SYSTEM_SIZES; do for seed in ${SEEDS:-42 43 44}; do for method in $SYSTEMS; do
     cosine ""
-    trace
+    and python fisher.py "$run"
     both_domains final.pt --protocol linear --layers
     both_domains selected.txt --protocol linear --layers --if-selected
-  }
-  each_system experiment
+  done; done; done
 }
 
 distillation() { # Tables 1 and 2
-  experiment() {
+  for n in $SYSTEM_SIZES; do for seed in ${SEEDS:-42 43 44}; do for method in $SYSTEMS; do
     cosine ""
-    trace
+    and python fisher.py "$run"
     both_domains final.pt --protocol finetune
     both_domains selected.txt --protocol finetune --if-selected
     for weight in 0.5 0; do # 0 is our control, because distill also lowers the learning rate
       both_domains final.pt --protocol distill --distill-weight $weight --if-selected
     done
-  }
-  each_system experiment
+  done; done; done
 }
 
 # The demo: each method's settings are ours, for a small ViT and a few minutes ---------------------
 
+small_recipe() {
+  case $1 in
+    dino) echo --epochs 32 --batch-size 50 --lr 1e-3 --head-width 128 --prototypes 128 \
+      --small-crops 0 --min-crop 0.5 --momentum 0.99 --teacher-temperature 0.015 ;;
+    ijepa) echo --epochs 80 --lr 3e-3 --momentum 0.97 --predictor-depth 1 --predictor-width 64 ;;
+    mae) echo --epochs 64 --batch-size 50 --lr 3e-3 --decoder-depth 1 \
+      --decoder-width 64 --mask-ratio 0.5 --min-crop 0.7 ;;
+    barlow) echo --epochs 32 --lr 1e-3 --projector-width 256 --save-every 2 ;;
+    moco) echo --epochs 16 --lr 1e-3 --head-width 256 ;;
+  esac
+}
+
 demo() {
-  DATA=shapes OUT=$results figures="log fisher scores" plot_flags="--score last --no-published"
-  one() {
-    local method=$1 pictures=$2
-    [[ " ${METHODS:-$method} " == *" $method "* ]] || return 0
-    pretrain $method $method 4000 42 --arch micro --image-size 32 --schedule cosine \
-      --batch-size 100 --warmup-steps 50 --eval-every 4 --save-every 1000 "${@:3}"
-    probe "epoch_0000.pt final.pt" shapes
-    for name in views $pictures; do picture $name; done
+  for method in ${METHODS:-dino ijepa mae barlow moco}; do
+    run=$results/${method}_n4000_seed42
+    job python "$method.py" --data shapes --seed 42 --n 4000 --arch micro --image-size 32 --schedule cosine \
+      --batch-size 100 --warmup-steps 50 --eval-every 4 --save-every 1000 $(small_recipe $method) --out "$run"
+    and python probe.py "$run/epoch_0000.pt" "$run/final.pt" --data shapes --out "$table"
+    case $method in
+      barlow) pictures="views correlation neighbours" ;;
+      dino) pictures="views attention" ;;
+      mae) pictures="views reconstructions" ;;
+      *) pictures=views ;;
+    esac
+    for picture in $pictures; do
+      and python plot.py $picture "$run/final.pt" --out "${run}_$picture.png"
+    done
     if [ $method = barlow ]; then
-      probe random shapes --arch micro --image-size 32
-      trace --batches 8
+      and python probe.py random --data shapes --out "$table" --arch micro --image-size 32
+      and python fisher.py "$run" --batches 8
+      figure python plot.py fisher --out "$results/fisher.png" --score last --no-published
     fi
-  }
-  [[ " ${METHODS:-barlow} " == *" barlow "* ]] || figures="log scores"
-  one dino attention --epochs 32 --batch-size 50 --lr 1e-3 --head-width 128 --prototypes 128 \
-    --small-crops 0 --min-crop 0.5 --momentum 0.99 --teacher-temperature 0.015
-  one ijepa "" --epochs 80 --lr 3e-3 --momentum 0.97 --predictor-depth 1 --predictor-width 64
-  one mae reconstructions --epochs 64 --batch-size 50 --lr 3e-3 --decoder-depth 1 \
-    --decoder-width 64 --mask-ratio 0.5 --min-crop 0.7
-  one barlow "correlation neighbours" --epochs 32 --lr 1e-3 --projector-width 256 --save-every 2
-  one moco "" --epochs 16 --lr 1e-3 --head-width 256
+  done
+  figure python plot.py log --out "$results/log.png"
+  figure python plot.py scores --out "$results/scores.png" --score last
 }
 
 # --------------------------------------------------------------------------------------------------
 
-action=run_jobs
-if [ "${1:-}" = jobs ]; then
-  action="each_unfinished print_job"
-  shift
-fi
+fail() { echo "error: $1" >&2; exit 2; }
+
+action=run
+if [ "${1:-}" = jobs ]; then action=print; shift; fi
 target=${1:-curves}
+results=$OUT/$target
+table=$results/probe.csv
 case $target in
+  demo) : "${WORKERS:=2}" ;;
   curves | lr | overtraining | selection | bottleneck | predictor | small | snapshots | augmentation | \
-    updates | diagnostics | early-stopping | fisher | deficits | layers | distillation | demo)
-    [ $# -le 1 ] || fail "give one target at a time, and flags in FLAGS, not '$2'"
-    use_python "[plot]" matplotlib
-    [ $target != demo ] || : "${WORKERS:=2}"
-    : "${OUT:=runs}" "${WORKERS:=1}"
-    [[ $WORKERS =~ ^[1-9][0-9]*$ ]] || fail "WORKERS is a number from 1, not '$WORKERS'"
-    results=$OUT/$target figures=$target plot_flags=
-    $target
-    end_job
-    mkdir -p "$results/jobs"
-    $action
+    updates | diagnostics | early-stopping)
+    figure python plot.py $target --out "$results/$target.png"
+    ;;
+  fisher | deficits | layers | distillation)
+    figure python plot.py $target --out "$results/$target.png" --score last
     ;;
   test)
     use_python "[test,peers]" pytest matplotlib
     "$python" -c "import xdist" 2>/dev/null && cores="-n 2 --dist worksteal" || cores=
-    cd "$root" && "$python" -m pytest $cores "${@:2}"
+    cd "$root"
+    exec "$python" -m pytest $cores "${@:2}"
     ;;
   lint)
     use_python "[lint]" ruff mypy tqdm-stubs matplotlib
     cd "$root"
     "$python" -m ruff check .
     "$python" -m ruff format --check .
-    "$python" -m mypy
+    exec "$python" -m mypy
     ;;
   benchmark)
     use_python "[peers]" lightly timm transformers
-    cd "$root" && "$python" -m benchmarks.speed "${@:2}"
+    cd "$root"
+    exec "$python" -m benchmarks.speed "${@:2}"
     ;;
   gpu-check)
     use_python "[test,peers]" pytest lightly timm transformers
-    PYTHONPATH=$root "$python" -m benchmarks.gpu_check --data "$DATA" "${@:2}"
+    PYTHONPATH=$root exec "$python" -m benchmarks.gpu_check --data "$DATA" "${@:2}"
     ;;
   *)
     sed -n '2,/^set/s/^# \{0,1\}//p' "$root/run_all.sh" >&2
     [[ $target == -h || $target == --help || $target == help ]] || fail "no target is called $target"
+    exit
     ;;
 esac
+
+[ $# -le 1 ] || fail "give one target at a time, and flags in FLAGS, not '$2'"
+use_python "[plot]" matplotlib
+$target
+exec "$python" "$root/small_data_ssl/jobs.py" $action $target "$results" "${WORKERS:-1}" <<<"$plan"

@@ -17,16 +17,17 @@ from typing import Any
 
 import torch
 
-import machine
 from benchmarks import speed
-from plumbing import InputError, Parser, atomic, launch, note, read_csv
+from small_data_ssl import machine
+from small_data_ssl.plumbing import InputError, Parser, atomic, launch, note, read_csv
 
 ROOT = Path(__file__).resolve().parent.parent
 Result = dict[str, Any]
 
 
 def tests(args: argparse.Namespace) -> Result:
-    command = [sys.executable, "-m", "pytest", "-q", "tests/test_device.py", "-k", args.tests]
+    command = [sys.executable, "-m", "pytest", "-q", "--all", "tests/test_device.py"]
+    command += ["-k", args.tests]
     environment = os.environ | {"TEST_DEVICE": args.device}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     return {"passed": done.returncode == 0, "output": done.stdout.splitlines()[-12:]}
@@ -62,7 +63,7 @@ def barlow(args: argparse.Namespace) -> Result:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(description=__doc__)
     add, parts = parser.add_argument, {f.__name__: f for f in (tests, benchmark, methods, barlow)}
     add("--parts", nargs="+", choices=parts, default=parts, help="default: all")
     add("--data", default="tiny-imagenet", help="default: tiny-imagenet")

@@ -20,7 +20,7 @@ from torchvision.transforms.functional import to_pil_image
 from transformers import ViTConfig, ViTModel
 
 import common
-import machine
+from small_data_ssl import machine
 
 
 def thesis_vit(arch: str) -> nn.Module:

@@ -26,10 +26,10 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import common
-import machine
-import prepare
 import probe
-from plumbing import InputError, Parser, bounded, launch, note, write_csv
+from small_data_ssl import machine
+from small_data_ssl.images import sources
+from small_data_ssl.plumbing import InputError, Parser, bounded, launch, note, write_csv
 
 Row = dict[str, Any]
 CASES = """barlow:ours barlow:thesis barlow:tuned moco:ours moco:lightly dino:ours dino:lightly
@@ -68,8 +68,9 @@ def train_ours(method: str, stack: str, clock: Clock, args: argparse.Namespace) 
         return next_batch(run)
 
     # No saving: a run gives it 2% of its time, but one save could fill so short a measurement.
-    patches = mock.patch.multiple(common.Run, _batch=timed, _save_progress=lambda run: None)
-    with tempfile.TemporaryDirectory() as out, patches:
+    timing = mock.patch.object(common.Run, "_batch", timed)
+    no_saving = mock.patch.object(common.Journal, "save_progress")
+    with tempfile.TemporaryDirectory() as out, timing, no_saving:
         cfg = script.Config(data="shapes", arch=args.arch, device=args.device, out=f"{out}/run")
         cfg.compile, cfg.batch_size = stack[5:] or "auto", args.batch_size or cfg.batch_size
         cfg.eval_every = cfg.save_every = 0
@@ -78,7 +79,7 @@ def train_ours(method: str, stack: str, clock: Clock, args: argparse.Namespace) 
 
 def evaluations(job: str, stack: str, device: torch.device, arch: str) -> Iterator[None]:
     """Yields before each of an endless series of kNN readings or probes."""
-    images = prepare.for_pretraining("shapes", 64, "data")[0]
+    images = sources.for_pretraining("shapes", 64, "data")[0]
     a, b = (images[torch.arange(i, i + 1000)].to(device) for i in (0, 1000))
     if stack == "thesis":
         from benchmarks import peers
@@ -127,7 +128,7 @@ def run_case(args: argparse.Namespace) -> Row:
         else:
             from benchmarks import peers
 
-            pixels = prepare.for_pretraining("shapes", 64, "data")[0].pixels
+            pixels = sources.for_pretraining("shapes", 64, "data")[0].pixels
             model = peers.PEERS[job](args.arch)
             loop = peers.steps(model, pixels, args.batch_size or 250, device, stack)
         for _ in loop:
@@ -166,7 +167,7 @@ def matmul_rate(device: torch.device) -> float:
 
 def measure(args: argparse.Namespace) -> list[Row]:
     device = machine.pick_device(args.device)
-    prepare.for_pretraining("shapes", 64, "data")  # so that no case pays for drawing it
+    sources.for_pretraining("shapes", 64, "data")  # so that no case pays for drawing it
     rate, rows = matmul_rate(device), []
     threads = f"CPU, {torch.get_num_threads()} threads"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else threads
@@ -198,7 +199,7 @@ def measure(args: argparse.Namespace) -> list[Row]:
 
 
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(description=__doc__)
     add = parser.add_argument
     add("cases", nargs="*", default=CASES, help=f"default: {' '.join(CASES)}")
     add("--steps", type=bounded(int, 1), help="timed ones (default: 100, or 4 on a CPU)")

@@ -31,23 +31,28 @@ from common import flag
 class Config(common.Config):
     """Added to the shared flags: 1000 epochs at batch 250, and warmup-stable-decay at lr 5e-4."""
 
-    prototypes: int = flag(1024, "K, shared by CLS tokens and patches", least=2)
-    head_width: int = flag(512, "hidden width of the head", least=1)
-    small_crops: int = flag(4, "crops for the student only", least=0)
-    small_size: int | None = flag(None, "their side in pixels; otherwise half the image's", least=8)
+    prototypes: int = flag(1024, "K prototypes, shared by CLS tokens and patches", least=2)
+    head_width: int = flag(512, "the width of the head's hidden layers", least=1)
+    small_crops: int = flag(4, "how many crops only the student sees", least=0)
+    small_size: int | None = flag(None, "pixels a side of a small crop (default: half)", least=8)
     blur: bool = flag(False, "blur the crops, as DINO does at 224 pixels")
     min_crop: float = flag(0.25, "large crops show more than this share", least=0.05, most=1)
-    mask_ratio: tuple[float, float] = flag((0.1, 0.5), "in a masked crop", least=0, most=1)
-    koleo_weight: float = flag(0.1, "of the KoLeo term", least=0)
-    student_temperature: float = flag(0.1, "tau_student", least=1e-3)
-    teacher_temperature: float = flag(0.04, "tau_teacher; lower is sharper", least=1e-3)
-    centre_momentum: float = flag(0.9, "of the centres' running means", least=0, most=1)
-    momentum: float | None = flag(None, "the teacher's first; else <= 0.992", least=0, most=1)
+    mask_ratio: tuple[float, float] = flag((0.1, 0.5), "the share that is masked", least=0, most=1)
+    koleo_weight: float = flag(0.1, "the weight of the KoLeo term", least=0)
+    student_temperature: float = flag(0.1, "divides the student's scores", least=1e-3)
+    teacher_temperature: float = flag(0.04, "lower sharpens the teacher's targets", least=1e-3)
+    centre_momentum: float = flag(0.9, "how slowly the centres move", least=0, most=1)
+    momentum: float | None = flag(
+        None,
+        "the teacher's momentum at the start (default: 0.992, lower in short runs)",
+        least=0,
+        most=1,
+    )
     frozen_epochs: int = flag(1, "the prototypes do not train for this long", least=0)
-    drop_path: float = flag(0.1, "in the student's last block", least=0, most=1)
-    layer_scale: float = flag(0.0, "LayerScale's start: 1e-5 for long runs, 0 for none", least=0)
-    weight_decay: float = flag(0.04, "at first; not on biases and gains", least=0)
-    final_weight_decay: float = flag(0.4, "where its cosine ends", least=0)
+    drop_path: float = flag(0.1, "how often the student skips its last block", least=0, most=1)
+    layer_scale: float = flag(0.0, "where LayerScale starts, such as 1e-5; 0 for none", least=0)
+    weight_decay: float = flag(0.04, "how fast matrices decay at the start", least=0)
+    final_weight_decay: float = flag(0.4, "how fast matrices decay at the end", least=0)
     clip: float = flag(3.0, "the gradient's largest norm, in encoder and head each", least=1e-6)
 
 
@@ -211,7 +216,8 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
-    run = common.Run(cfg, model, opt, encoder=model.teacher.encoder)
+    run = common.Run(cfg, model, opt, encoder=model.teacher.encoder, script=__file__)
+    make_views = run.compiled(model.views)
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.992)
     student, head = model.student, model.student.head
     parts = [student.mask_token, *student.encoder.parameters()], [*head.parameters()]
@@ -219,7 +225,7 @@ def main(cfg: Config) -> None:
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
         decay = common.cosine(cfg.weight_decay, cfg.final_weight_decay, run.progress)
         opt.param_groups[0]["weight_decay"] = decay
-        views = model.views(images)
+        views = make_views(images)
         with run.autocast:
             loss = model(*views)
         opt.zero_grad()

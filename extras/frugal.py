@@ -22,14 +22,13 @@ Attention: Trockman and Kolter 2023, "Mimetic Initialization of Self-Attention L
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-from common import flag
+from common import Muon, flag, orthogonalize as orthogonalize
 
 
 @dataclass
@@ -37,16 +36,16 @@ class Config(common.Config):
     """Added to the shared flags. All of these defaults are ours."""
 
     batch_size: int = flag(50, "images per step", least=2)
-    lr: float = flag(2e-3, "peak learning rate, of both Muon and AdamW", least=0)
-    warmup_steps: int | None = flag(100, "steps of linear warm-up", least=0)
-    crops: int = flag(7, "V; seven cost what barlow.py's two views do", least=2)
-    crop_grid: int | None = flag(None, "a view's side in patches, or half the image's", least=1)
+    lr: float = flag(2e-3, "the learning rate at its peak, for both Muon and AdamW", least=0)
+    warmup_steps: int | None = flag(100, "the learning rate rises for this many steps", least=0)
+    crops: int = flag(7, "V, the views of an image; seven cost what Barlow's two do", least=2)
+    crop_grid: int | None = flag(None, "patches a side of a view (default: half)", least=1)
     min_crop: float = flag(0.08, "a view shows at least this share of the image", least=0, most=1)
-    max_crop: float = flag(0.4, "and at most this share", least=0, most=1)
+    max_crop: float = flag(0.4, "a view shows at most this share of the image", least=0, most=1)
     temperature: float = flag(0.1, "divides the cosine similarities", least=1e-3)
-    weight_decay: float = flag(0.05, "not on biases and gains", least=0)
+    weight_decay: float = flag(0.05, "how fast matrices decay; biases and gains do not", least=0)
     clip: float = flag(1.0, "the gradient is scaled down to this norm; inf for never", least=1e-6)
-    muon: bool = flag(True, "Muon for the blocks' matrices; otherwise AdamW for everything")
+    muon: bool = flag(True, "train the blocks' matrices with Muon, and not with AdamW")
     whiten: bool = flag(True, "start with a patch embedding that favours edges and colour")
     mimetic: bool = flag(True, "start with attention that looks like a trained ViT's")
     sincos: bool = flag(True, "start the learned positions as sin-cos waves, and not as noise")
@@ -140,50 +139,6 @@ class Model(nn.Module):
             return prototype_loss(z.float(), self.cfg.temperature)
 
 
-def orthogonalize(x: Tensor) -> Tensor:
-    """Matrices U S V^T, (L, M, N) -> about U V^T: all but the least of S become near 1."""
-    if x.shape[1] > x.shape[2]:
-        return orthogonalize(x.mT).mT  # so that x x^T is the smaller square
-    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)  # now no singular value is above 1
-    for _ in range(5):  # Newton-Schulz: each s becomes 3.4445 s - 4.775 s^3 + 2.0315 s^5
-        square = x @ x.mT
-        x = torch.baddbmm(x, 2.0315 * square @ square - 4.775 * square, x, beta=3.4445)
-    return x
-
-
-class Muon(torch.optim.AdamW):
-    """Orthogonalised Nesterov momentum for `matrices`, and AdamW for the model's other weights."""
-
-    beta = 0.95
-
-    def __init__(
-        self, model: nn.Module, matrices: list[Tensor], lr: float, weight_decay: float
-    ) -> None:
-        groups = common.decay_groups(model, weight_decay)
-        groups[0]["params"] = [p for p in groups[0]["params"] if p not in set(matrices)]
-        for shape in sorted({m.shape for m in matrices}):  # those of one shape go as one batch
-            groups.append({"params": [m for m in matrices if m.shape == shape]})
-        super().__init__(groups, lr, weight_decay=weight_decay, fused=True)
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> Any:  # type: ignore[override]
-        if getattr(self, "found_inf", False):  # fp16 overflowed; under fp16, this waits for the GPU
-            return
-        for group in self.param_groups[2:]:  # the first two are AdamW's
-            weights, lr = group["params"], group["lr"]
-            gradient = torch.stack([weight.grad for weight in weights])
-            # The first weight keeps the group's state. Only AdamW's loader needs the step.
-            if not (state := self.state[weights[0]]):
-                state.update(momentum=torch.zeros_like(gradient), step=torch.tensor(0.0))
-            momentum = state["momentum"].lerp_(gradient, 1 - self.beta)
-            updates = orthogonalize(gradient.lerp_(momentum, self.beta))  # Nesterov's look ahead
-            scale = 0.2 * max(weights[0].shape) ** 0.5  # entries of about 0.2, as AdamW's are
-            for weight, update in zip(weights, updates, strict=True):
-                weight.mul_(1 - lr * group["weight_decay"]).sub_(update, alpha=lr * scale)
-                weight.grad = None  # so that AdamW passes it by
-        super().step()
-
-
 def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     matrices: list[Tensor] = [p for p in model.encoder.blocks.parameters() if p.ndim == 2]
     return Muon(model, matrices if cfg.muon else [], cfg.lr, cfg.weight_decay)
@@ -193,10 +148,11 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = optimizer(model, cfg)
-    run = common.Run(cfg, model, opt, encoder=model.encoder)
+    run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)
+    make_views = run.compiled(model.views)
 
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
-        views = model.views(images)
+        views = make_views(images)
         with run.autocast:
             loss = model(*views)
         opt.zero_grad()

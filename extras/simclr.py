@@ -30,10 +30,10 @@ from common import flag
 class Config(common.Config):
     """Added to the shared flags. A ViT trains with AdamW, and a ResNet with SGD."""
 
-    lr: float = flag(None, "peak learning rate; 5e-4, or 0.3 for a ResNet", least=0)
-    temperature: float = flag(None, "tau; 0.2, or 0.1 for a ResNet", least=1e-3)
-    clip: float = flag(None, "the gradient's largest norm; 1, or none for a ResNet", least=1e-6)
-    weight_decay: float = flag(1e-4, "on every parameter; for a ResNet, not on 1-D ones", least=0)
+    lr: float = flag(None, "the peak learning rate (default: 5e-4; ResNet 0.3)", least=0)
+    temperature: float = flag(None, "divides the cosines (default: 0.2; ResNet 0.1)", least=1e-3)
+    clip: float = flag(None, "the gradient's largest norm (default: 1; ResNet inf)", least=1e-6)
+    weight_decay: float = flag(1e-4, "how fast weights decay; in a ResNet, matrices only", least=0)
     output_width: int = flag(128, "D, the width of z", least=1)
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
     blur: bool = flag(False, "blur half of the views, as the paper does at 224 pixels")
@@ -106,10 +106,11 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = optimizer(model, cfg)
-    run = common.Run(cfg, model, opt, encoder=model.encoder)
+    run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)
+    make_views = run.compiled(model.views)
 
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
-        views = model.views(images)
+        views = make_views(images)
         with run.autocast:
             loss = model(*views)
         opt.zero_grad()

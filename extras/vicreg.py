@@ -35,13 +35,13 @@ from common import flag
 class Config(common.Config):
     """Added to the shared flags. A ViT trains with AdamW, and a ResNet with LARS."""
 
-    lr: float = flag(None, "peak learning rate; 5e-4, or 0.2 for a ResNet", least=0)
-    weight_decay: float = flag(None, "1e-4; for a ResNet 1e-6, and not on 1-D tensors", least=0)
-    clip: float = flag(None, "the gradient's largest norm; 1, or none for a ResNet", least=1e-6)
+    lr: float = flag(None, "the peak learning rate (default: 5e-4; ResNet 0.2)", least=0)
+    weight_decay: float = flag(None, "how fast weights decay (default: 1e-4; ResNet 1e-6)", least=0)
+    clip: float = flag(None, "the gradient's largest norm (default: 1; ResNet inf)", least=1e-6)
     projector_width: int = flag(1024, "D, the width of the projector's three layers", least=1)
-    invariance_weight: float = flag(25.0, "the paper's lambda", least=0)
-    variance_weight: float = flag(25.0, "the paper's mu", least=0)
-    covariance_weight: float = flag(1.0, "the paper's nu", least=0)
+    invariance_weight: float = flag(25.0, "lambda, the weight of the invariance term", least=0)
+    variance_weight: float = flag(25.0, "mu, the weight of the variance term", least=0)
+    covariance_weight: float = flag(1.0, "nu, the weight of the covariance term", least=0)
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
     blur: bool = flag(False, "blur half of the views, as the paper does at 224 pixels")
 
@@ -138,10 +138,11 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = optimizer(model, cfg)
-    run = common.Run(cfg, model, opt, encoder=model.encoder)
+    run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)
+    make_views = run.compiled(model.views)
 
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
-        views = model.views(images)
+        views = make_views(images)
         with run.autocast:
             loss = model(*views)
         opt.zero_grad()

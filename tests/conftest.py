@@ -8,12 +8,22 @@ import pytest
 import torch
 from helpers import train
 
-import prepare
+from small_data_ssl.images.shapes import draw_shapes
 
 if "TEST_DEVICE" not in os.environ:  # see test_device.py
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing lightly calls its maker's server
 torch.set_num_threads(1)  # the tensors here are too small for a second thread to pay
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +42,7 @@ def data(tmp_path_factory):
     root = tmp_path_factory.mktemp("toy") / "pictures"
     for split, label, i in itertools.product(("train", "val", "test"), range(4), range(10)):
         (root / split / f"class{label}").mkdir(parents=True, exist_ok=True)
-        prepare.draw_shapes(f"{split}{i}{label}").save(root / split / f"class{label}/{i}.png")
+        draw_shapes(f"{split}{i}{label}").save(root / split / f"class{label}/{i}.png")
     return root
 
 
@@ -46,5 +56,6 @@ def finished(data):
 def processes():
     if sys.platform != "linux":
         return multiprocessing.get_context("spawn")
-    multiprocessing.set_forkserver_preload(["common"])  # saves 5 s a process
+    # Saves 5 s a process. The server cannot import our own modules unless they are installed.
+    multiprocessing.set_forkserver_preload(["torchvision", "torch._dynamo", "pytest"])
     return multiprocessing.get_context("forkserver")

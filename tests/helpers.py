@@ -16,10 +16,10 @@ from unittest import mock
 import torch
 
 import common
-import methods
+from small_data_ssl.scoring import methods
 
 ROOT = Path(__file__).parent.parent
-# Any script that starts a Run is a method, so a new one is tested with no edit here.
+# Any script with a Config and a Model is a method, so a new one is tested with no edit here.
 METHODS = sorted(
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
     for path in [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")]

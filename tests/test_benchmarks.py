@@ -8,9 +8,9 @@ import pytest
 import torch
 from helpers import ROOT, read_csv
 
-import prepare
 from benchmarks import gpu_check, speed
-from plumbing import InputError
+from small_data_ssl.images import sources
+from small_data_ssl.plumbing import InputError
 
 
 def test_the_clock_leaves_out_the_warm_up(monkeypatch):
@@ -34,9 +34,9 @@ def test_a_barlow_step_is_about_a_teraflop():
 def test_each_case_runs(case, monkeypatch, data):
     for peer in ("lightly", "timm", "transformers"):
         pytest.importorskip(peer)
-    images = prepare.for_pretraining(str(data), 64, str(data.parent / "cache"))[0]
+    images = sources.for_pretraining(str(data), 64, str(data.parent / "cache"))[0]
     images = images[torch.arange(2000) % 40]
-    monkeypatch.setattr(prepare, "for_pretraining", lambda *_: (images, images))
+    monkeypatch.setattr(sources, "for_pretraining", lambda *_: (images, images))
     monkeypatch.setitem(speed.common.VITS, "micro", (16, 1, 2, 8))
     ticks = iter([100, 107, 109])
     monkeypatch.setattr(speed, "now", lambda _: next(ticks))
@@ -54,7 +54,7 @@ def test_the_table_has_ratios_and_names_a_failure(monkeypatch):
 
     monkeypatch.setattr(speed.subprocess, "run", child)
     monkeypatch.setattr(speed, "matmul_rate", lambda _: 1e12)
-    monkeypatch.setattr(prepare, "for_pretraining", lambda *_: None)
+    monkeypatch.setattr(sources, "for_pretraining", lambda *_: None)
     speed.main(speed.CASES[:3])
     ours, thesis, tuned = read_csv("runs/benchmark.csv")
     assert (thesis["ours_is_faster_by"], tuned["error"]) == ("3.5", "no compiler")

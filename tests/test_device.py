@@ -4,6 +4,7 @@ By default this runs on the CPU, and traces each graph without generating code. 
 TEST_DEVICE=cpu, uses that device and the real compiler, which takes minutes.
 """
 
+import copy
 import importlib
 import itertools
 import os
@@ -12,13 +13,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import METHODS, read_csv, train
+from helpers import METHODS, read_csv, toy_flags, train
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import barlow
 import common
-import machine
 import probe
-from plumbing import InputError
+from small_data_ssl import machine
+from small_data_ssl.plumbing import InputError
 
 DEVICE = os.getenv("TEST_DEVICE", "cpu")
 MODES = ["on", "graphs"] if DEVICE.startswith("cuda") else ["on"]
@@ -44,6 +46,7 @@ def graphs(monkeypatch):
     return codes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("method", METHODS)
 def test_the_compiled_path_gives_the_plain_losses(method, mode, data, graphs, monkeypatch):
@@ -80,6 +83,7 @@ def test_the_compiled_path_gives_the_plain_losses(method, mode, data, graphs, mo
     assert interrupted == [3] and len(graphs) <= 6 and len(set(graphs)) == 3
 
 
+@pytest.mark.slow
 def test_compiled_graphs_do_not_depend_on_n_or_seed(data, graphs):
     """The compiler's cache is keyed on the graph, so it serves every point of a curve."""
     for out, flags in (("a", "--n 8 --seed 1"), ("b", "--n 24 --seed 2")):
@@ -102,15 +106,16 @@ class Reads(TorchDispatchMode):
 @pytest.mark.parametrize("method", METHODS)
 def test_nothing_in_a_step_waits_for_the_device(method, data, monkeypatch):
     """From one batch to the next, in the middle of an epoch: optimiser, teacher and log too."""
-    batch, reads, counts = common.Run._batch, Reads(), []
+    iterate, reads, counts = common.Run.__iter__, Reads(), []
 
     def watch(run):
-        counts.append(reads.count)
-        if DEVICE.startswith("cuda"):
-            torch.cuda.set_sync_debug_mode("error" if run.state.step == 1 else "default")
-        return batch(run)
+        for images in iterate(run):
+            counts.append(reads.count)
+            if DEVICE.startswith("cuda"):
+                torch.cuda.set_sync_debug_mode("error" if run.state.step == 1 else "default")
+            yield images
 
-    monkeypatch.setattr(common.Run, "_batch", watch)
+    monkeypatch.setattr(common.Run, "__iter__", watch)
     with reads:
         flags = f"--device {DEVICE} --n 32 --steps 4 --schedule cosine --eval-every 0"
         train(data, flags=flags, method=method)
@@ -162,6 +167,17 @@ def test_compiling_is_chosen_only_where_it_can_work(monkeypatch, change, expecte
     assert machine.pick_compile(torch.device(it.device), it.steps, it.processes) == expected
 
 
+@pytest.mark.slow
+def test_a_copy_of_a_compiled_model_trains_its_own_weights(data, graphs):
+    cfg = common.parse(barlow.Config, toy_flags("barlow", data, "run", "--compile on"))
+    model = barlow.Model(cfg)
+    common.Run(cfg, model, torch.optim.SGD(model.parameters()), model.encoder)
+    twin = copy.deepcopy(model)
+    twin(*twin.views(torch.rand(4, 3, 32, 32))).backward()
+    assert model.encoder.cls_token.grad is None and twin.encoder.cls_token.grad.any()
+
+
+@pytest.mark.slow
 def test_a_machine_without_a_compiler_is_told_so(capsys):
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}):
         assert not machine.can_compile(torch.device("cpu"))

@@ -12,11 +12,11 @@ import pytest
 import torch
 from helpers import ROOT, TOY, read_csv, run_script, write_vtab
 
-import checkpoints
 import common
-import methods
-import prepare
 from benchmarks import speed
+from small_data_ssl.images import sources
+from small_data_ssl.scoring import methods
+from small_data_ssl.training import checkpoints
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 OTHER_PROGRAMS = {"parallel", "sbatch", "pip", "source"}
@@ -78,10 +78,10 @@ def follow(page, data, monkeypatch):
     for name in ("eurosat", "tiny-imagenet-200", "cifar10-10k"):
         shutil.copytree(data, name)
     shutil.copy(ROOT / "barlow.py", ".")
-    bundle, find = write_vtab(Path("bundle"), ["cifar", "eurosat"]), prepare.find_tasks
+    bundle, find = write_vtab(Path("bundle"), ["cifar", "eurosat"]), sources.find_tasks
     toys = {"tiny-imagenet": data, "cifar10": data, "vtab": bundle}
-    monkeypatch.setattr(prepare, "find_tasks", lambda s, *a: find(str(toys.get(s, s)), *a))
-    monkeypatch.setattr(prepare, "download", lambda source, _: toys[source])
+    monkeypatch.setattr(sources, "find_tasks", lambda s, *a: find(str(toys.get(s, s)), *a))
+    monkeypatch.setattr(sources, "download", lambda source, _: toys[source])
     variables = {}
     for language, text in blocks(page):
         if language == "python":

@@ -2,23 +2,27 @@
 
 format1.zip is a folder of images and an unfinished run on them, as format 1 wrote it. So that it
 compresses, each tensor repeats its first 37 values. Never regenerate it; add one for a new format.
+released_names.txt has a line for each public name of the first release: its module, the name, and
+its arguments in order. released_scripts.zip has two scripts as users copied them then.
 """
 
 import ast
-import re
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, read_csv
+from helpers import METHODS, ROOT, assert_same_run, read_csv, run_script, toy_flags
 
 import barlow
-import checkpoints
 import common
 import fisher
 import plot
 import probe
+from small_data_ssl.training import checkpoints
 
 FLAGS = (
     "--data images --arch micro --image-size 8 --projector-width 8 --batch-size 4 --epochs 4"
@@ -50,13 +54,102 @@ def test_a_format_1_run_resumes_and_every_evaluator_reads_it(stored, capsys):
     assert len(plot.main(["fisher", "run", "scores.csv", "--no-published"]).axes) == 2
 
 
-def test_the_wheel_has_every_module_that_its_scripts_import():
-    listed = re.search(r"py-modules = (\[.*?\])", (ROOT / "pyproject.toml").read_text(), re.S)
-    shipped = set(ast.literal_eval(listed[1]))
-    assert shipped >= {"barlow", "dino", "ijepa", "mae", "moco", "probe", "fisher", "plot"}
-    for module in shipped:
-        text = (ROOT / f"{module}.py").read_text("utf-8")
-        imported = set(re.findall(r"^ *(?:from|import) (\w+)", text, re.M))
-        assert {name for name in imported if (ROOT / f"{name}.py").exists()} <= shipped, module
-        assert ("matplotlib" in imported) == (module == "plot")
-        assert not imported & {"timm", "lightly", "transformers"}
+def test_an_encoder_loads_from_a_path(stored):
+    path = stored / "epoch_0002.pt"
+    for given in (path, str(path)):
+        weights = common.load_encoder(given).state_dict()
+        torch.testing.assert_close(weights, torch.load(path)["encoder"], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["barlow", "extras.frugal"])
+def test_a_users_copy_of_a_released_script_trains_as_ours_does(method, data, finished):
+    shutil.unpack_archive(ROOT / "tests/released_scripts.zip")
+    name = method.rpartition(".")[2]
+    run_script(f"{name}.py", toy_flags(method, data, "run"))
+    assert_same_run(Path("run"), finished(method))
+    assert torch.load("run/final.pt")["method"] == name
+    fisher.main(["run/final.pt", "--batches", "2"])
+
+
+CHECK_NAMES = """
+import functools, importlib, inspect, sys
+import common
+for line in open(sys.argv[1]):
+    module, name, *arguments = line.split()
+    found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    if arguments:
+        now = inspect.signature(found).parameters.values()
+        now = [p for p in now if p.name != "self" and not p.kind.name.startswith("VAR")]
+        assert [p.name for p in now[: len(arguments)]] == arguments, line
+        assert all(p.default is not p.empty for p in now[len(arguments) :]), line
+import augment
+assert augment is sys.modules["small_data_ssl.training.augment"]
+print(common.__file__)
+"""
+
+
+def python(*arguments, path):
+    environment = os.environ | {"PYTHONPATH": str(path), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_bare_checkout_has_every_released_name():
+    assert str(ROOT) in python("-c", CHECK_NAMES, ROOT / "tests/released_names.txt", path=ROOT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_has_every_released_name_and_trains_and_probes(source, data):
+    pytest.importorskip("hatchling")
+    others = shutil.ignore_patterns(".*", "__pycache__", "runs", "data", "results")
+    copy, site = (
+        shutil.copytree(ROOT, Path("copy").resolve(), ignore=others),
+        Path("site").resolve(),
+    )
+    offline = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+    if source == "wheel":
+        python("-m", "pip", "wheel", *offline, copy, path="")
+        (address,) = Path().glob("*.whl")
+    else:
+        git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for words in ("init -q", "add .", "commit -q --no-gpg-sign -m all"):
+            subprocess.run([*git, *words.split()], check=True)
+        address = f"git+{copy.as_uri()}"
+    python("-m", "pip", "install", *offline, "--target", site, address, path="")
+    assert str(site) in python("-c", CHECK_NAMES, ROOT / "tests/released_names.txt", path=site)
+    assert (site / "augment.py").exists()
+    Path("augment.py").write_text("raise SystemExit('a file of the user was imported')")
+    python("-m", "extras.vicreg", *toy_flags("extras.vicreg", data, "run"), path=site)
+    python("-m", "probe", "run/final.pt", "--data", data, "--epochs", "1", path=site)
+    assert read_csv("runs/probe.csv")[0]["method"] == "vicreg"
+
+
+FLOORS = ["small_data_ssl.figures", "small_data_ssl.scoring", "common"]
+FLOORS += ["small_data_ssl.training", "small_data_ssl.images", "small_data_ssl"]
+BASICS = {"torch", "torchvision", "numpy", "tqdm", "PIL", "filelock", *sys.stdlib_module_names}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (name.name for name in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{name.name}" for name in node.names)
+
+
+def test_imports_go_down_the_floors_and_only_figures_use_an_extra():
+    def floor(name):
+        return next((i for i, f in enumerate(FLOORS) if f"{name}.".startswith(f"{f}.")), -1)
+
+    paths = [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py"), *ROOT.glob("small_data_ssl/**/*.py")]
+    assert len(paths) > len(METHODS) + 20
+    for path in paths:
+        own = floor(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        for name in imports(path):
+            if name.startswith("matplotlib"):
+                assert FLOORS[own] == "small_data_ssl.figures", path
+            elif name.split(".")[0] not in BASICS:
+                assert floor(name) >= max(own, 0), f"{path} imports {name}"

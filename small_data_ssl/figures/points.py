@@ -1,0 +1,272 @@
+"""What each figure shows: probe tables and runs' logs -> points. charts.py draws them.
+
+A figure is a function that yields one Point for each seed's measurement.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from small_data_ssl.plumbing import InputError, number, read_csv
+from small_data_ssl.scoring import scores
+from small_data_ssl.scoring.scores import Row
+
+
+class Panel(NamedTuple):
+    title: str
+    x_label: str
+    y_label: str
+
+
+class Point(NamedTuple):
+    panel: Panel
+    series: str
+    x: float | str | None  # None for a level across the panel
+    y: float | None  # None for a vertical mark
+
+
+class Results:
+    """Probe tables and run folders. A run is a row too, with its `log` and its `folder`."""
+
+    def __init__(self, paths: list[Path], score: str) -> None:
+        if missing := [path for path in paths if not path.exists()]:
+            raise InputError(f"{missing[0]} does not exist")
+        paths, self.score = list(dict.fromkeys(paths)), score
+        self.runs = [read_run(path) for path in paths if path.is_dir()]
+        rows = [row for path in paths if not path.is_dir() for row in scores.read(path)]
+        # A bundle is shown by its means, where it has more than one task.
+        bundles = {row.get("data") for row in rows if re.match(r"mean(_partial|$)", row["task"])}
+        rows = [r for r in rows if r.get("data") not in bundles or r["task"].startswith("mean")]
+        self.random = [row for row in rows if row["method"] == "random"]
+        self.rows = [row for row in rows if row["method"] != "random"]
+        self.all = rows + self.runs
+        self.cached: dict[tuple[object, ...], set[str]] = {}
+
+    def varies(self, row: Row, *columns: str) -> set[str]:
+        """The values in the last column, among the rows that equal this one in the others."""
+        key = (columns, *(row.get(column) for column in columns[:-1]))
+        if key not in self.cached:
+            rows = (r for r in self.all if all(r.get(c) == row.get(c) for c in columns[:-1]))
+            self.cached[key] = {str(r.get(columns[-1]) or "") for r in rows}
+        return self.cached[key]
+
+    def series(self, row: Row, but: str = "") -> str:
+        """The method, and what tells this row from its others, so that only seeds are averaged.
+
+        `but` is on the x axis.
+        """
+        shared = set.intersection(*map(set, map(split, self.varies(row, "method", "flags"))))
+        own = [f for f in split(row.get("flags", "")) if f not in shared and f.split()[0] != but]
+        if row.get("deficit") and but != "deficit":
+            own.append(f"--deficit {row['deficit']}")
+        if but != "n" and len(self.varies(row, "method", "n")) > 1:
+            own.append(f"n={row['n']}")
+        shape = ("arch", "image_size") if row["method"] == "random" else ()
+        for column in ("pool", "data", *shape):
+            if "task" in row and len(self.varies(row, "method", "task", "protocol", column)) > 1:
+                own.append(f"{column}={row[column]}")
+        return " ".join([row["method"], *own])
+
+    def accuracy(self, row: Row, x_label: str, x: float | str | None, series: str) -> Point:
+        y_label = f"accuracy, {self.score} epoch (%)"
+        panel = Panel(f"{row['task']}, {row['protocol']}", x_label, y_label)
+        return Point(panel, series, x, float(row[self.score]))
+
+    def baselines(self, x_label: str) -> Iterator[Point]:
+        for row in filter(is_plain, self.random):
+            yield self.accuracy(row, x_label, None, self.series(row))
+
+
+def read_run(folder: Path) -> Row:
+    if not (folder / "run.json").exists():
+        raise InputError(f"{folder} is no run's folder: it has no run.json")
+    about = json.loads((folder / "run.json").read_text(encoding="utf-8"))
+    log = read_csv(folder / "log.csv", ("step", "epoch", "phase"), "a run's log")
+    return about["config"] | about | {"log": log, "folder": folder}
+
+
+def split(flags: str) -> list[str]:
+    return re.split(r" (?=--)", flags) if flags else []
+
+
+def is_plain(row: Row) -> bool:
+    return not row.get("deficit") and not row.get("layer")
+
+
+def is_final(row: Row) -> bool:
+    """Under any name but those of a run's other checkpoints."""
+    others = r"epoch_\d+|best|last|stable|(best|final)_monitor.*|final_\d+_epochs"
+    return not re.fullmatch(rf"({others})\.pt", scores.file_name(row))
+
+
+def is_snapshot(row: Row) -> bool:
+    return scores.file_name(row).startswith("epoch_")
+
+
+def readings(run: Row, column: str) -> list[tuple[int, float]]:
+    """(epoch, value), before any cooldown."""
+    log = [row for row in run["log"] if row.get(column) and "cooldown" not in row["phase"]]
+    where = f"{run['folder'] / 'log.csv'}, {column}"
+    return [(int(number(row["epoch"], where)), number(row[column], where)) for row in log]
+
+
+def by_size(results: Results) -> Iterator[Point]:
+    """Accuracy against the number of pretraining images: the data-efficiency curves."""
+    for row in filter(is_final, filter(is_plain, results.rows)):
+        yield results.accuracy(row, "images", int(row["n"]), results.series(row, but="n"))
+    yield from results.baselines("images")
+
+
+def bottleneck(results: Results) -> Iterator[Point]:
+    yield from by_size(results)
+    for run in results.runs:
+        for _, knn in readings(run, "knn")[-1:]:
+            yield Point(Panel("last kNN", "images", "%"), results.series(run, "n"), run["n"], knn)
+
+
+def by_epoch(results: Results) -> Iterator[Point]:
+    """Accuracy of a run's snapshots."""
+    seen = set()
+    for row in (r for r in results.rows if not r.get("layer") and (is_final(r) or is_snapshot(r))):
+        point = results.accuracy(row, "epoch", int(row["epoch"]), results.series(row))
+        if (key := (*point[:3], row["seed"])) not in seen:  # final.pt may be the last snapshot
+            seen.add(key)
+            yield point
+    yield from results.baselines("epoch")
+
+
+def before_and_after(results: Results) -> Iterator[Point]:
+    """Each method's untrained encoder beside its trained one."""
+    for row in filter(is_plain, results.rows):
+        if is_final(row) or row["epoch"] == "0":
+            series = "pretrained" if is_final(row) else "its own untrained encoder"
+            yield results.accuracy(row, "", results.series(row), series)
+    yield from results.baselines("")
+
+
+def predictor(results: Results) -> Iterator[Point]:
+    for row in filter(is_final, results.rows):
+        depth = re.search(r"--predictor-depth (\d+)", row["flags"])
+        series = results.series(row, but="--predictor-depth")
+        yield results.accuracy(row, "predictor depth", int(depth[1]) if depth else 6, series)
+
+
+def learning_rate(results: Results) -> Iterator[Point]:
+    for run in results.runs:
+        series, x_label = results.series(run, but="--lr"), "learning rate"
+        cooling = [int(row["step"]) for row in run["log"] if row["phase"] == "cooldown"]
+        earlier = [r for r in run["log"] if r["phase"] in ("warmup", "stable") and r["knn"]]
+        if cooling and (knn := [r["knn"] for r in earlier if int(r["step"]) < cooling[0]]):
+            panel = Panel("kNN at the selected checkpoint", x_label, "%")
+            yield Point(panel, series, run["lr"], float(knn[-1]))
+            panel = Panel("effective rank at the budget's end", x_label, "")
+            yield Point(panel, series, run["lr"], readings(run, "effective_rank")[-1][1])
+
+
+def logs(*columns: str) -> Callable[[Results], Iterator[Point]]:
+    def figure(results: Results) -> Iterator[Point]:
+        for column in columns:
+            for run in results.runs:
+                panel, series = Panel(column, "epoch", "%" * ("knn" in column)), results.series(run)
+                yield from (Point(panel, series, *reading) for reading in readings(run, column))
+
+    return figure
+
+
+def selection(results: Results) -> Iterator[Point]:
+    """Each monitor relative to its own peak, at the largest size; and what the second one gains."""
+    largest = max((run["n"] for run in results.runs), default=0)
+    panel = Panel(f"the two monitors at n={largest}", "epoch", "% of its own peak")
+    for run in (run for run in results.runs if run["n"] == largest):
+        for column in ("knn", "monitor_knn"):
+            peak = max((value for _, value in readings(run, column)), default=0) or 1
+            yield from (Point(panel, column, e, 100 * v / peak) for e, v in readings(run, column))
+    rows = {(row["checkpoint"], row["task"], row["protocol"]): row for row in results.rows}
+    for (checkpoint, *rest), row in rows.items():
+        if other := rows.get((checkpoint.removesuffix(".pt") + "_monitor.pt", rest[0], rest[1])):
+            gain = float(other[results.score]) - float(row[results.score])
+            panel = Panel(f"gain from selecting on {row['task']}", "images", "points")
+            yield Point(panel, results.series(row, but="n"), int(row["n"]), gain)
+
+
+def fisher(results: Results) -> Iterator[Point]:
+    """The traces above the snapshots' accuracies, with each seed's closure marked on all."""
+    points, closures = [], []
+    estimators = {"fisher": "batch", "fisher_image": "image", "fisher_log": "log"}
+    for name, estimator in estimators.items():
+        panel = Panel(f"Fisher trace, {estimator} estimator", "epoch", "trace")
+        for run in (run for run in results.runs if (run["folder"] / f"{name}.csv").exists()):
+            table = read_csv(run["folder"] / f"{name}.csv", ("epoch", "trace"), "a Fisher table")
+            for row in table:
+                epoch, series = int(row["epoch"]), results.series(run)
+                points.append(Point(panel, series, epoch, float(row["trace"])))
+                if name == "fisher" and row.get("closure") == "1":
+                    closures.append((series, epoch))
+    points += by_epoch(results)
+    yield from points
+    for panel in dict.fromkeys(point.panel for point in points):
+        yield from (Point(panel, series, epoch, None) for series, epoch in closures)
+
+
+def deficits(results: Results) -> Iterator[Point]:
+    for row in scores.with_sensitivity(results.rows):
+        if row.get("sensitivity"):
+            start, epochs = row["deficit"].split(":")
+            panel = Panel(
+                f"{row['task']}, {row['protocol']}", "first epoch of noise", "points lost"
+            )
+            series = f"{results.series(row, but='deficit')}, {epochs} epochs of noise"
+            yield Point(panel, series, int(start), float(row["sensitivity"]))
+
+
+def stage(row: Row, results: Results) -> str:
+    """A run's one other checkpoint counts as the selected one. Several go by their names."""
+    folder = row["checkpoint"].removesuffix(scores.file_name(row))
+    others = {r["checkpoint"] for r in results.rows if not is_final(r)}
+    is_alone = sum(other.startswith(folder) for other in others) == 1
+    return "final" if is_final(row) else "selected" if is_alone else scores.file_name(row)
+
+
+def layers(results: Results) -> Iterator[Point]:
+    for row in (row for row in results.rows if row.get("layer")):
+        series = f"{results.series(row)}, {stage(row, results)}"
+        yield results.accuracy(row, "layer", int(row["layer"]), series)
+
+
+def distillation(results: Results) -> Iterator[Point]:
+    for row in results.rows:
+        name, *changes = row["protocol"].split("+")
+        if name in ("finetune", "distill"):
+            weights = [change for change in changes if change.startswith("weight=")]
+            start = "distilled" if name == "distill" else stage(row, results)
+            protocol = "+".join(["fine-tuned", *(c for c in changes if c not in weights)])
+            row = row | {"protocol": protocol}
+            yield results.accuracy(row, "", "\n".join([start, *weights]), results.series(row))
+
+
+SPECTRUM = ("effective_rank", "participation_ratio", "top_eigenvalue_share")
+FIGURES: dict[str, Callable[[Results], Iterator[Point]]] = {
+    "curves": by_size,
+    "scores": before_and_after,
+    "log": logs("loss", "knn", "effective_rank"),
+    # The Barlow thesis
+    "lr": learning_rate,
+    "overtraining": logs("knn", "effective_rank"),
+    "selection": selection,
+    # The I-JEPA thesis
+    "bottleneck": bottleneck,
+    "predictor": predictor,
+    "small": by_size,
+    "snapshots": by_epoch,
+    "augmentation": by_size,
+    "updates": by_epoch,
+    "diagnostics": logs("knn", "monitor_knn", *SPECTRUM, "cka", "ridge_gap"),
+    "early-stopping": by_size,
+    # The critical-periods paper
+    "fisher": fisher,
+    "deficits": deficits,
+    "layers": layers,
+    "distillation": distillation,
+}

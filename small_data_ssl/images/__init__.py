@@ -1,0 +1,1 @@
+"""Any image source -> uint8 tensors. sources.py is the way in."""

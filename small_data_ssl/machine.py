@@ -1,0 +1,134 @@
+"""Getting the most from one machine: the device, the precision, the CPU's memory and the compiler.
+
+Nothing here changes the mathematics. docs/speed.md has what each part is worth.
+"""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from small_data_ssl.plumbing import InputError, note
+
+PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+COMPILE_MODES = ("auto", "off", "on", "graphs")
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    if name == "auto" and torch.cuda.is_available():
+        name = "cuda"
+    elif name == "auto":
+        name = "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        if (wanted := torch.device(name)).type == "cuda" and wanted.index is not None:
+            torch.cuda.set_device(wanted)  # or GPU 0 would be asked what this one can do
+        device = torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, AttributeError) as error:
+        raise InputError(f"--device {name} is not usable: {str(error).splitlines()[0]}") from error
+    if device.type == "cpu":
+        keep_freed_memory()
+    return device
+
+
+def keep_freed_memory() -> None:
+    """glibc returns a step's gigabytes to the system, which must zero them again for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)
+
+
+def pick_precision(device: torch.device, name: str = "auto") -> str:
+    """bf16 where the hardware has it. Emulated bf16 is far slower than fp32."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    if precision == "fp32":
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, PRECISIONS[precision])
+
+
+def room_for_images(device: torch.device) -> int:
+    """How many bytes a set of images may take on the device. A larger set stays memory-mapped."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory // 5
+    return torch.mps.recommended_max_memory() // 5 if device.type == "mps" else 0
+
+
+def send(x: Tensor, device: torch.device) -> Tensor:
+    """x.to(device), without waiting for a GPU to finish the work that it already has."""
+    if x.is_cpu and device.type == "cuda":
+        return x.pin_memory().to(device, non_blocking=True)
+    return x.to(device)
+
+
+def fused_where_faster(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wraps attention's formula. torch's kernel for it is faster, except on a CPU in bf16."""
+
+    @wraps(attend)
+    def fastest(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if q.is_cpu and q.dtype == torch.bfloat16:
+            return attend(q, k, v)
+        return F.scaled_dot_product_attention(q, k, v)
+
+    return fastest
+
+
+def in_cache_sized_parts(layers: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """layers(*inputs), where rows do not interact.
+
+    In bf16 a CPU waits on memory, and is faster on as many rows as fit its cache. In fp32 it waits
+    on arithmetic, and is faster on the whole batch.
+    """
+    if torch.compiler.is_compiling() or not (inputs[0].is_cpu and torch.is_autocast_enabled("cpu")):
+        return layers(*inputs)
+    rows = max(1, 320_000 // inputs[0][0].numel())
+    return torch.cat([layers(*part) for part in zip(*(x.split(rows) for x in inputs), strict=True)])
+
+
+def pick_compile(device: torch.device, steps: int, processes: int, mode: str = "auto") -> str:
+    """On where it can work, and where the run is long enough to repay the wait."""
+    if mode == "graphs" and device.type != "cuda":
+        raise InputError(f"--compile graphs needs a CUDA device, not {device}")
+    if mode != "auto":
+        return mode
+    if device.type != "cuda" or steps < 1000 or processes > 1 or platform.system() != "Linux":
+        return "off"
+    is_recent = torch.cuda.get_device_capability(device) >= (8, 0)
+    return "on" if is_recent and can_compile(device) else "off"
+
+
+def can_compile(device: torch.device) -> bool:
+    """It takes Triton, a C compiler and Python's headers, and trying is the one sure test."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.zeros(2, device=device))
+    except Exception as error:  # each missing part raises a kind of its own
+        note(f"not compiling, which is slower: {str(error).strip().splitlines()[0]}")
+        return False
+    return True
+
+
+def compile_options(mode: str) -> dict[str, Any]:
+    """For torch.compile. fallback_random keeps the random numbers those of the plain path."""
+    options = {"fallback_random": True, "triton.cudagraphs": mode == "graphs"}
+    return {"dynamic": False, "options": options}
+
+
+def compiled(function: Any, mode: str) -> Any:
+    """A function or a module, fused into fewer kernels. Under `graphs` they also launch as one.
+
+    Whatever moves during a run (learning rate, weight decay, momentum) must stay outside it: a new
+    float compiles again.
+    """
+    return function if mode == "off" else torch.compile(function, **compile_options(mode))

@@ -1,0 +1,176 @@
+"""What any command-line program needs: flags, one-line errors, progress bars, safe writes.
+
+Nothing here is about self-supervised learning.
+"""
+
+import argparse
+import csv
+import hashlib
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import field, fields, is_dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+from filelock import FileLock, Timeout  # comes with torch
+from tqdm import tqdm
+
+
+class InputError(Exception):
+    """A mistake in the user's flags or files. Its message is one line."""
+
+
+def flag(default: Any, help: str, **valid: Any) -> Any:
+    """A dataclass field that is also a flag. `least` and `most`, or `choices`, limit it."""
+    return field(default=default, metadata={"help": help, **valid})
+
+
+Settings = TypeVar("Settings")
+
+
+def parse(config: type[Settings], argv: list[str] | None = None) -> Settings:
+    """Read a Config from the command line: the field `batch_size` is the flag --batch-size."""
+    summary = (sys.modules[config.__module__].__doc__ or "").partition("\n")[0]
+    parser, types = Parser(usage="%(prog)s [flags]", description=summary), get_type_hints(config)
+    own, shared = map(parser.add_argument_group, ("this script's flags", "shared flags"))
+    # A subclass that only overrides a default keeps the help and the limits of its parent.
+    family: list[Any] = [parent for parent in reversed(config.__mro__) if is_dataclass(parent)]
+    described = {f.name: f.metadata for parent in family for f in fields(parent) if f.metadata}
+    for f in fields(family[-1]):
+        about: Mapping[str, Any] = described.get(f.name, {})
+        kind, *_ = get_args(types[f.name]) or [types[f.name]]  # the first of `int | None` or a pair
+        options: dict[str, Any] = {"type": kind, "choices": about.get("choices")}
+        if kind is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif "least" in about:
+            options["type"] = bounded(kind, about["least"], about.get("most", math.inf))
+        if get_origin(types[f.name]) is tuple:
+            options |= {"nargs": 2, "metavar": ("LOW", "HIGH")}
+        text = about.get("help", "") + ("" if f.default is None else f" (default: {f.default})")
+        group = shared if hasattr(family[0], f.name) else own
+        group.add_argument(
+            flag_name(f.name), default=f.default, help=text.replace("%", "%%"), **options
+        )
+    values = vars(parser.parse_args(argv))
+    return config(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.setdefault("formatter_class", argparse.RawDescriptionHelpFormatter)
+        super().__init__(*args, **options)
+
+    def error(self, message: str) -> Any:
+        raise InputError(message)  # one line, without argparse's page of usage
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def bounded(kind: Any, least: float, most: float = math.inf) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not least <= kind(text) <= most:
+            valid = f"{least} or more" if most == math.inf else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"must be {valid}, not {text}")
+        return kind(text)
+
+    number.__name__ = kind.__name__  # argparse's "invalid int value"
+    return number
+
+
+def launch(main: Callable[[], object]) -> None:
+    """Run a script. What the user can put right ends in one line and a non-zero exit."""
+    try:
+        main()
+    except (InputError, OSError, FloatingPointError) as error:
+        sys.exit(f"error: {error}")
+    except RuntimeError as error:
+        if not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        sys.exit("error: out of memory; try a smaller --batch-size")
+    except KeyboardInterrupt:
+        print("interrupted; what was saved is kept", file=sys.stderr)
+        sys.exit(130)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Write to the yielded path, which then becomes `path`. A kill never leaves half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Take turns at a file or folder with other processes. A killed process gives up its turn."""
+    lock = FileLock(path.resolve().with_name(f".{path.resolve().name}.lock"))
+    try:
+        lock.acquire(timeout=2)
+    except Timeout:
+        note(f"waiting for another process to finish with {path}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_quiet() -> bool:
+    """Under torchrun, only the first process speaks."""
+    return os.getenv("RANK", "0") != "0"
+
+
+def note(message: str) -> None:
+    if not is_quiet():
+        tqdm.write(message, file=sys.stderr)
+
+
+def progress(items: Iterable[Any] | None, title: str, leave: bool = False, **options: Any) -> Any:
+    """A progress bar, which redraws rarely when it goes to a file."""
+    options |= {"mininterval": 0.2 if sys.stderr.isatty() else 30, "maxinterval": 60}
+    return tqdm(items, title, leave=leave, disable=is_quiet(), **options)
+
+
+def digest(*parts: object) -> str:
+    """A short name for some values, the same in every process."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def read_csv(path: Path, columns: Sequence[str], kind: str) -> list[dict[str, Any]]:
+    """The rows of a table that has at least these columns."""
+    try:
+        with open(path, newline="", encoding="utf-8-sig") as file:
+            reader = csv.DictReader(file, restval="")
+            rows = [row for row in reader if any(row.values())]
+            missing = [name for name in columns if name not in (reader.fieldnames or ())]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise InputError(f"{path} is not {kind}: it is no CSV file in UTF-8") from error
+    if missing:
+        raise InputError(f"{path} is not {kind}: it has no comma-separated column '{missing[0]}'")
+    return rows
+
+
+def number(text: str, where: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"{where}: '{text}' is not a number") from None
+
+
+def write_csv(path: Path, rows: list[dict[str, Any]], columns: Sequence[str] = ()) -> None:
+    """`columns` first, then any others that the rows have. A missing value is an empty cell."""
+    names = dict.fromkeys([*columns, *(name for row in rows for name in row)])
+    with atomic(path) as partial, open(partial, "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(names), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)

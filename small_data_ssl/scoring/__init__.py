@@ -1,0 +1,1 @@
+"""What probe.py and fisher.py judge with."""

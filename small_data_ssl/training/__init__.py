@@ -1,0 +1,1 @@
+"""What common.py and the method scripts train with."""

@@ -1,0 +1,151 @@
+"""What plot.py draws from made-up tables, and the pictures of a checkpoint."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import METHODS, drawn, scrambled
+
+import common
+import mae
+import plot
+import prepare
+from small_data_ssl.figures import pictures
+from small_data_ssl.plumbing import InputError, write_csv
+from small_data_ssl.training import augment
+
+
+def table(*rows):
+    usual = {"checkpoint": "run/final.pt", "method": "barlow", "n": 1000, "seed": 1, "last": 0}
+    usual |= {"task": "mean", "protocol": "vtab", "data": "vtab", "flags": "--epochs 9", "epoch": 9}
+    write_csv(Path("scores.csv"), [usual | row for row in rows])
+    return "scores.csv"
+
+
+def test_curves_have_a_band_a_baseline_and_marked_published_values(capsys):
+    path = table(
+        {"best": 30},
+        {"best": 33, "seed": 2},
+        {"best": 40, "n": 4000},
+        {"best": 50, "flags": "--epochs 9 --lr 0.1"},
+        {"best": 20, "method": "random", "n": 0},
+        {"best": 99, "task": "cifar"},  # a task of the bundle, a snapshot and a deficit stay out
+        {"best": 99, "checkpoint": "run/epoch_0003.pt"},
+        {"best": 99, "deficit": "0:1"},
+        *({"best": 99, "checkpoint": f"run/{n}.pt"} for n in ("best", "last", "final_3_epochs")),
+    )
+    figure = plot.main(["curves", path])
+    ((title, lines),) = drawn(figure).items()
+    assert title == "mean, vtab" and lines["barlow"] == {1000: 31.5, 4000: 40}
+    assert lines["barlow --lr 0.1"] == {1000: 50} and set(lines["random"].values()) == {20}
+    assert lines["published: barlow"][100_000] == 39.2
+    (axes,) = figure.axes
+    assert {tuple(v) for v in axes.collections[0].get_paths()[0].vertices} == {
+        (1000, 30),
+        (1000, 33),
+        (4000, 40),
+    }
+    marks = {line.get_label(): (line.get_marker(), line.get_linestyle()) for line in axes.lines}
+    assert marks["published: barlow"] == ("D", "None") != marks["barlow"]
+    assert "31.5  (30 to 33, 2 runs)" in capsys.readouterr().out
+    assert Path("runs/curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_only_seeds_are_averaged():
+    usual = {"pool": "cls", "arch": "tiny", "task": "cifar10"}
+    random = usual | {"method": "random", "n": 0, "checkpoint": "random"}
+    rows = [usual, usual | {"pool": "mean"}, usual | {"deficit": "0:1"}, random]
+    rows.append(random | {"arch": "resnet50"})
+    path = table(*(row | {"best": i} for i, row in enumerate(rows)))
+    (lines,) = drawn(plot.main(["snapshots", path])).values()
+    assert {name: set(line.values()) for name, line in lines.items()} == {
+        "barlow pool=cls": {0},
+        "barlow pool=mean": {1},
+        "barlow --deficit 0:1 pool=cls": {2},
+        "random arch=tiny": {3},
+        "random arch=resnet50": {4},
+    }
+
+
+def test_a_partial_bundle_or_another_protocol_gets_no_published_values():
+    path = table({"best": 1, "task": "mean_partial_4_of_19"}, {"best": 1, "protocol": "knn"})
+    assert [list(lines) for lines in drawn(plot.main(["curves", path])).values()] == [
+        ["barlow"]
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("curves gone.csv", "gone.csv does not exist"),
+        ("log .", "has no run.json"),
+        ("deficits scores.csv", "hold nothing that the figure 'deficits' shows"),
+        ("curves other.csv", "no comma-separated column 'checkpoint'"),
+        ("curves comma.csv", "row 2, best: '1,5' is not a number"),
+        ("curves scores.csv --out scores.csv", "--out must end in"),
+    ],
+)
+def test_bad_input_is_named(flags, cause):
+    Path(table({"best": "1,5"})).rename("comma.csv")
+    Path("other.csv").write_text(Path(table({"best": 1})).read_text().replace(",", ";"))
+    with pytest.raises(InputError, match=cause):
+        plot.main(flags.split())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_shows_its_views(method, finished):
+    figure = plot.main(["views", str(finished(method) / "final.pt")])
+    rows = [axes.images[0].get_array() for axes in figure.axes]
+    expected = {"dino": 7, "extras.dinov2": 9, "mae": 4, "ijepa": 5, "extras.frugal": 8}.get(
+        method, 3
+    )
+    assert len(rows) == expected and len({row.tobytes() for row in rows}) == expected
+
+
+@pytest.fixture
+def subject(data):
+    images = prepare.for_pretraining(str(data), 32, "cache")[0]
+    model = scrambled(mae.Model(mae.Config(arch="micro", image_size=32, decoder_width=16)))
+    return pictures.Subject("mae", model, model.encoder, images)
+
+
+def test_a_perfect_decoder_reconstructs_the_view(subject, monkeypatch):
+    view, visible, hidden = subject.model.views(subject.first)
+    truth = common.take(common.patchify(view, 8), hidden)
+    truth = (truth - truth.mean(2, keepdim=True)) / (truth.var(2, keepdim=True) + 1e-6).sqrt()
+    monkeypatch.setattr(subject.model, "views", lambda _: (view, visible, hidden))
+    monkeypatch.setattr(subject.model.decoder, "forward", lambda *_: truth)
+    caption, rows = pictures.reconstructions(subject)
+    torch.testing.assert_close(rows["painted in"], rows["view"])
+    assert torch.isclose(rows["encoder sees"], rows["view"]).float().mean() == pytest.approx(
+        0.25, abs=0.01
+    )
+    assert "come from the original" in caption
+
+
+def test_attention_is_timms(subject):
+    timm = pytest.importorskip("timm.models.vision_transformer")
+    theirs = timm.VisionTransformer(32, 8, embed_dim=64, depth=4, num_heads=2, num_classes=0)
+    theirs.load_state_dict(subject.encoder.state_dict())
+    seen, last, images = [], theirs.blocks[-1].attn, augment.normalize(subject.first)
+    last.fused_attn = False
+    last.attn_drop.register_forward_hook(lambda _, __, weights: seen.append(weights))
+    theirs(images)
+    torch.testing.assert_close(
+        pictures.attention_weights(subject.encoder, images), seen[0][:, :, 0, 1:]
+    )
+
+
+def test_neighbours_are_the_nearest_other_images(subject):
+    x, (_, rows) = common.features(subject.encoder, subject.images), pictures.neighbours(subject)
+    second = (x - x[3]).norm(dim=1).argsort()[2]
+    assert torch.equal(rows["neighbour 2"][3], subject.images.pixels[second] / 255)
+
+
+def test_the_correlation_matrix_is_barlows_alone(finished):
+    figure = plot.main(["correlation", str(finished("barlow") / "final.pt")])
+    c = figure.axes[0].images[0].get_array()
+    assert c.shape == (32, 32) and 0.2 < abs(c).max() <= 1
+    for picture, method in (("correlation", "moco"), ("reconstructions", "barlow")):
+        with pytest.raises(InputError, match=f"and {method} has no"):
+            plot.main([picture, str(finished(method) / "final.pt")])

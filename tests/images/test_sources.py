@@ -1,0 +1,345 @@
+"""Layouts, awkward files, the cache and downloads. Every file is made here."""
+
+import functools
+import hashlib
+import http.server
+import io
+import os
+import pickle
+import shutil
+import struct
+import tarfile
+import threading
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import write_vtab
+from PIL import Image
+from torchvision.transforms.functional import pil_to_tensor, resize
+
+import prepare
+from small_data_ssl.images import sources
+from small_data_ssl.plumbing import InputError
+
+
+def save(path, image=100, **options):
+    """`image` is an Image, an array, or a grey level."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(image, int):
+        image = Image.new("L", (8, 8), image)
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(path, **options)
+
+
+def load(source, size=8):
+    (task,) = prepare.find_tasks(str(source), size, Path("cache")).values()
+    return task()
+
+
+def visible(folder):
+    """Its files, but for the locks."""
+    return [name for name in os.listdir(folder) if not name.endswith(".lock")]
+
+
+def summary(images):
+    """Each image's grey level and label."""
+    return list(zip(images.pixels[:, 0, 0, 0].tolist(), images.labels.tolist(), strict=True))
+
+
+def write_tiny_imagenet(root):
+    for wnid, grey in (("n09", 90), ("n01", 10)):
+        save(root / f"train/{wnid}/images/{wnid}_0.JPEG", grey)
+        (root / f"train/{wnid}/{wnid}_boxes.txt").touch()
+    save(root / "val/images/val_2.JPEG", 92)
+    save(root / "val/images/val_10.JPEG", 12)
+    save(root / "test/images/test_0.JPEG")
+    (root / "wnids.txt").write_text("n09\nn01\n")
+    (root / "val/val_annotations.txt").write_text("val_2.JPEG\tn09\t0\t0\nval_10.JPEG\tn01\t0\t0\n")
+    return root
+
+
+def assert_is_tiny_imagenet(splits):
+    expected = {"train": [(10, 0), (90, 1)], "val": [(92, 1), (12, 0)]}
+    assert {split: summary(images) for split, images in splits.items()} == expected
+
+
+# Layouts
+
+
+@pytest.mark.parametrize("form", ["folder", "parent", "zip", "val in class folders"])
+def test_tiny_imagenet(form):
+    source = root = write_tiny_imagenet(Path("parent/tiny-imagenet-200"))
+    if form == "parent":
+        source = "parent"
+    elif form == "zip":
+        source = shutil.make_archive("archive", "zip", "parent")
+    elif form != "folder":
+        os.renames(root / "val/images/val_2.JPEG", root / "val/n09/val_2.JPEG")
+    assert_is_tiny_imagenet(load(source))
+
+
+def test_splits_share_their_class_numbers_and_litter_is_ignored():
+    for name, grey in {"train/b/1": 1, "train/c/deep/2": 2, "train/a/3": 3, "Valid/c/4": 4}.items():
+        save(f"set/{name}.PNG", grey)
+    for litter in ("train/.ipynb_checkpoints/x", "train/a/._3", "__MACOSX/train/a/x"):
+        save(f"set/{litter}.png")
+    Path("set/train/a/Thumbs.db").touch()
+    splits = load("set")
+    assert summary(splits["train"]) == [(3, 0), (1, 1), (2, 2)]
+    assert summary(splits["val"]) == [(4, 2)]
+
+
+def test_splits_may_be_wrapped_and_a_test_split_unlabelled():
+    for name, grey in {"train/train/a/1": 1, "train/train/b/2": 2, "val/val/b/3": 3}.items():
+        save(f"set/{name}.png", grey)
+    save("set/test/unknown/4.png", 4)
+    _, train, test = next(prepare.for_probe("set", 8, "cache"))
+    assert (summary(train), summary(test)) == ([(1, 0), (2, 1)], [(3, 1)])
+
+
+def test_the_cache_may_lie_among_the_images():
+    save("cache/pets/a/1.png", 1)
+    save("cache/pets/b/2.png", 2)
+    load(shutil.make_archive("other", "zip", write_tiny_imagenet(Path("other"))))
+    assert summary(load("cache")["train"]) == [(1, 0), (2, 1)]
+
+
+def test_a_class_may_be_called_train():
+    save("set/car/1.png", 1)
+    save("set/train/2.png", 2)
+    assert summary(load("set")["train"]) == [(1, 0), (2, 1)]
+
+
+def test_loose_images_train_but_are_not_probed(data):
+    shutil.copytree(data / "train", "set")
+    save("set/preview.png")
+    train, val = prepare.for_pretraining("set", 8, "cache")
+    _, probed, test = next(prepare.for_probe("set", 8, "cache"))
+    assert (len(train), len(val), len(probed)) == (33, 8, 32)
+    assert list(test.names) == list(val.names) and not set(val.names) & set(train.names)
+
+
+def test_no_monitor_ever_sees_the_test_split(data):
+    shutil.copytree(data, "set", ignore=shutil.ignore_patterns("val"))
+    seen = (
+        *prepare.for_pretraining("set", 8, "cache"),
+        *next(prepare.for_monitor("set", 8, "cache")),
+    )
+    assert all(len(part) and name.startswith("train/") for part in seen for name in part.names)
+    assert all(n.startswith("test/") for n in next(prepare.for_probe("set", 8, "cache"))[2].names)
+
+
+def test_label_lists_as_people_save_them():
+    task = write_vtab(Path("bundle"), ["task"]) / "task"
+    save(task / "test/é 1 2.png", 77)
+    (task / "test.txt").write_bytes("\ufefftest/é 1 2.png 3\r\n\r\ntest\\0.png\t0 \r\n".encode())
+    assert summary(load(task)["test"]) == [(77, 3), (10, 0)]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (b"test/0.png 0\n\ntest/1.png cat", "test.txt, line 3"),
+        (b"\xff\xfea\0", "not UTF-8"),
+        (b"", "lists no images"),
+        (b"gone.png 0", "none of the test images"),
+    ],
+)
+def test_a_bad_label_list_is_named(text, cause):
+    (write_vtab(Path("bundle"), ["task"]) / "task/test.txt").write_bytes(text)
+    with pytest.raises(InputError, match=cause):
+        load("bundle")
+
+
+def test_sources_without_images_are_named():
+    Path("empty").mkdir()
+    Path("notes.txt").write_text("hello")
+    for source, cause in (("empty", "holds no images"), ("notes.txt", "nor a readable zip")):
+        with pytest.raises(InputError, match=cause):
+            load(source)
+
+
+def test_shapes_is_balanced_repeatable_and_never_repeats(monkeypatch):
+    monkeypatch.setattr(sources, "SHAPES", {"train": 40, "val": 20, "test": 20})
+    first = load("shapes")
+    shutil.rmtree("cache")
+    assert torch.equal(first["test"].pixels, load("shapes")["test"].pixels)
+    assert first["train"].labels.bincount().tolist() == [4] * 10
+    assert len(torch.cat([images.pixels for images in first.values()]).unique(dim=0)) == 80
+
+
+# Awkward files
+
+
+def test_images_are_squashed_as_torchvision_does():
+    image = Image.fromarray(np.random.RandomState(0).randint(256, size=(30, 50, 3), dtype=np.uint8))
+    save("set/wide.png", image)
+    assert torch.equal(load("set", 16)["train"].pixels[0], pil_to_tensor(resize(image, [16, 16])))
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"),
+    [("CMYK", "jpg"), ("P", "png"), ("RGB", "webp"), ("RGB", "bmp"), ("RGBA", "tif")],
+)
+def test_colour_survives(mode, suffix):
+    save(f"set/x.{suffix}", Image.new("RGB", (8, 8), (204, 51, 102)).convert(mode))
+    assert load("set")["train"].pixels[0, :, 4, 4].tolist() == pytest.approx([204, 51, 102], abs=4)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_transparency_becomes_white(mode):
+    ink = np.zeros((8, 8, 4), np.uint8)
+    ink[2:6, 2:6, 3] = 255
+    save("set/ink.png", Image.fromarray(ink).convert(mode))
+    assert (load("set")["train"].pixels[0].numpy() == 255 - ink[..., 3]).all()
+
+
+def test_exif_rotation_is_applied():
+    sideways, exif = np.zeros((8, 8), np.uint8), Image.Exif()
+    sideways[:, :4], exif[0x0112] = 255, 6  # 6: the left edge is the top
+    save("set/x.jpg", sideways, exif=exif)
+    upright = load("set")["train"].pixels
+    assert upright[..., :4, :].min() > 240 and upright[..., 4:, :].max() < 15
+
+
+@pytest.mark.parametrize(
+    ("dtype", "suffix", "unit"),
+    [("<u2", "png", 10), (">u2", "tif", 200), ("i4", "tif", 1000), ("f4", "tif", 1e-3)],
+)
+def test_deep_grey_keeps_its_gradient_on_one_scale(dtype, suffix, unit):
+    ramp = np.tile(np.arange(8) * 15, (8, 1))
+    save(f"set/train/dim.{suffix}", ((ramp + 50) * unit).astype(dtype))
+    save("set/train/ordinary.png", 7)
+    save(f"set/test/bright.{suffix}", ((ramp + 200) * unit).astype(dtype))
+    splits = load("set")
+    assert (splits["train"].pixels[0].numpy() == ramp).all()
+    assert (splits["train"].pixels[1] == 7).all()
+    assert (splits["test"].pixels[0].numpy() == ramp + 150).all()
+
+
+def test_what_pillow_cannot_read_whole_is_named(capsys):
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    save("set/stack.tif", save_all=True, append_images=[Image.new("L", (8, 8))])
+    header, row = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), struct.pack(">B3H", 0, *[3000] * 3)
+    chunks = map(chunk, (b"IHDR" + header, b"IDAT" + zlib.compress(row), b"IEND"))
+    Path("set/deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+    load("set")
+    said = capsys.readouterr().err
+    assert "deep.png, are 16-bit colour" in said and "stack.tif, have several frames" in said
+
+
+def test_damaged_files_are_skipped_and_named_every_time(monkeypatch, capsys):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 5000)
+    save("set/a/huge.png", Image.new("L", (200, 200)))
+    save("set/a/cut.jpg", np.random.RandomState(0).randint(256, size=(64, 64), dtype=np.uint8))
+    os.truncate("set/a/cut.jpg", 1000)
+    Path("set/a/empty.jpg").touch()
+    Path("set/a/page.jpg").write_text("<html>")
+    save("set/a/z.png", 1)
+    save("set/b/z.png", 2)
+    for _ in range(2):  # decoded, then cached
+        assert summary(load("set")["train"]) == [(1, 0), (2, 1)]
+        said = capsys.readouterr().err
+        assert all(name in said for name in ("huge.png", "cut.jpg", "empty.jpg", "page.jpg"))
+        assert "2 train images; 4 skipped" in said
+
+
+# The cache
+
+
+def test_images_are_decoded_once_and_again_when_they_change(monkeypatch):
+    opened, image_open = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda path: opened.append(path) or image_open(path))
+    save("set/1.bmp", 1)
+    assert summary(load("set")["train"]) == summary(load("set")["train"]) and len(opened) == 1
+    save("set/1.bmp", 9)  # the same size
+    os.utime("set/1.bmp", (0, 0))
+    assert summary(load("set")["train"]) == [(9, -1)]
+    save("set/2.bmp", 2)
+    assert summary(load("set")["train"]) == [(9, -1), (2, -1)]
+    assert len(visible("cache/cache-decoded")) == 2  # older versions are gone
+
+
+def test_an_interrupted_decode_leaves_no_cache(monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    save("set/1.png", 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "fsync", interrupt)
+        load("set")
+    assert not visible("cache/cache-decoded")
+    assert summary(load("set")["train"]) == [(1, -1)]
+
+
+# Downloads
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """The address of a server on loopback for the folder served/."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    Path("served").mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory="served")
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{httpd.server_port}"
+        httpd.shutdown()
+
+
+@pytest.fixture
+def archive(server, monkeypatch):
+    """A small Tiny-ImageNet, which is on neither its host nor its mirror yet."""
+    write_tiny_imagenet(Path("parent/tiny-imagenet-200"))
+    path = Path(shutil.make_archive("set", "zip", "parent"))
+    checksum = "sha256:" + hashlib.sha256(path.read_bytes()).hexdigest()
+    entry = checksum, f"{server}/set.zip", f"{server}/mirror.zip"
+    monkeypatch.setitem(prepare.DOWNLOADS, "tiny-imagenet", entry)
+    return path
+
+
+def test_a_bad_download_falls_back_to_the_mirror_and_is_fetched_once(archive):
+    Path("served/set.zip").write_text("<html>")
+    archive.rename("served/mirror.zip")
+    assert_is_tiny_imagenet(load("tiny-imagenet"))
+    shutil.rmtree("served")
+    assert_is_tiny_imagenet(load("tiny-imagenet"))
+
+
+def test_a_failed_download_says_what_to_do_and_that_works(archive):
+    with pytest.raises(
+        InputError, match=r"404.* mirror http\S+mirror.zip .*put it at cache.set.zip$"
+    ):
+        load("tiny-imagenet")
+    assert not visible("cache")
+    Path("cache/set.zip").write_bytes(archive.read_bytes()[:-1])
+    with pytest.raises(InputError, match="fails its checksum"):
+        load("tiny-imagenet")
+    shutil.copy(archive, "cache/set.zip")
+    assert_is_tiny_imagenet(load("tiny-imagenet"))
+
+
+def test_cifar10_archive(server, monkeypatch):
+    rows = np.random.RandomState(0).randint(256, size=(3, 3072), dtype=np.uint8)
+    with tarfile.open("served/cifar.tar.gz", "w:gz") as tar:
+        for name, i in (
+            ("data_batch_2", 1),
+            ("test_batch", 2),
+            ("batches.meta", 0),
+            ("data_batch_1", 0),
+        ):
+            batch = pickle.dumps({"data": rows[i : i + 1], "labels": [i + 5]})
+            member = tarfile.TarInfo(f"cifar-10-batches-py/{name}")
+            member.size = len(batch)
+            tar.addfile(member, io.BytesIO(batch))
+    checksum = "md5:" + hashlib.md5(Path("served/cifar.tar.gz").read_bytes()).hexdigest()
+    monkeypatch.setitem(prepare.DOWNLOADS, "cifar10", (checksum, f"{server}/cifar.tar.gz"))
+    _, train, test = next(prepare.for_probe("cifar10", 32, "cache"))
+    assert (train.labels.tolist(), test.labels.tolist()) == ([5, 6], [7])
+    assert (
+        torch.cat([train.pixels, test.pixels]).flatten(1).numpy() == rows
+    ).all()  # R, G, B planes

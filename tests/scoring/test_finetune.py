@@ -1,0 +1,139 @@
+"""Fine-tuning, self-distillation and layer-wise probes."""
+
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_identical, assert_same_loss, read_csv, scrambled, write_vtab
+
+import common
+import prepare
+import probe
+from small_data_ssl.plumbing import InputError
+from small_data_ssl.scoring import finetune
+from small_data_ssl.training.resnet import ResNet50
+
+
+def outputs_of(modules, encoder, images):
+    seen = []
+    hooks = [m.register_forward_hook(lambda _, __, y: seen.append(y)) for m in modules]
+    encoder(images)
+    for hook in hooks:
+        hook.remove()
+    return seen
+
+
+@pytest.mark.parametrize("cls_token", [True, False])
+def test_the_distillation_term_is_equation_5(cls_token):
+    student, teacher = (
+        scrambled(common.ViT("micro", 16, "mean", cls_token=cls_token)) for _ in "st"
+    )
+    images, expected = torch.randn(3, 3, 16, 16), 0
+    pairs = zip(
+        *(outputs_of(list(e.blocks)[:3], e, images) for e in (student, teacher)), strict=True
+    )
+    for ours, theirs in pairs:
+        for gap in ours - theirs.detach():
+            expected += (gap[0] if cls_token else gap.mean(dim=0)).norm() ** 2 / 3
+    loss = finetune.distillation_loss(list(student.layers(images)), teacher, images)
+    assert_same_loss(loss, expected, list(student.blocks[2].parameters()))
+
+
+@pytest.mark.parametrize("arch", ["micro", "resnet50"])
+def test_it_is_zero_for_a_twin_and_reaches_no_later_layer(arch):
+    student, teacher = (common.encoder(common.Config(arch=arch, image_size=16)) for _ in "st")
+    images = torch.randn(3, 3, 16, 16)
+    layers = list(student.layers(images))
+    assert finetune.distillation_loss(layers, student, images) == 0
+    finetune.distillation_loss(layers, teacher, images).backward()
+    later = ("blocks.3", "norm", "layer2", "layer3", "layer4")
+    for name, parameter in student.named_parameters():
+        assert (parameter.grad is None) == name.startswith(later), name
+    assert all(parameter.grad is None for parameter in teacher.parameters())
+
+
+@pytest.fixture
+def task():
+    return next(prepare.for_probe(str(write_vtab(Path("bundle"), ["task"])), 8, "cache"))[1:]
+
+
+@pytest.mark.parametrize(
+    ("arch", "distill", "kind", "lr", "decay"),
+    [
+        ("micro", False, torch.optim.AdamW, 5e-4, 0.05),
+        ("resnet50", False, torch.optim.SGD, 0.1, 1e-4),
+        ("resnet50", True, torch.optim.AdamW, 1e-4, 0.05),
+    ],
+)
+def test_the_optimisers_are_the_papers(task, monkeypatch, arch, distill, kind, lr, decay):
+    steps = []
+    monkeypatch.setattr(
+        torch.GradScaler, "step", lambda _, o: steps.append(dict(o.param_groups[0], kind=type(o)))
+    )
+    encoder = common.encoder(common.Config(arch=arch, image_size=8))
+    finetune.finetune(encoder, *task, epochs=1, batch_size=5, teacher=encoder if distill else None)
+    wave = [lr * (1 + math.cos(math.pi * i / 3)) / 2 for i in range(3)]
+    assert [step["lr"] for step in steps] == pytest.approx(wave)
+    assert (steps[0]["kind"], steps[0]["weight_decay"]) == (kind, decay)
+
+
+def test_every_weight_of_a_copy_trains_and_a_teacher_pulls_the_early_ones(task, monkeypatch):
+    tuned, features = [], common.features
+    monkeypatch.setattr(common, "features", lambda e, *a: tuned.append(e) or features(e, *a))
+    start, teacher = common.ViT("micro", 8, sincos=True), common.ViT("micro", 8)
+    before, gaps = {name: x.clone() for name, x in start.state_dict().items()}, []
+    images = common.normalize(task[0].pixels / 255)
+    for weight in (0, 0.5):
+        accuracies = finetune.finetune(
+            start, *task, epochs=25, lr=3e-3, teacher=teacher, weight=weight
+        )
+        assert accuracies[-1] == pytest.approx(200 / 3)  # all that training's two classes allow
+        gaps.append(finetune.distillation_loss(list(tuned[-1].layers(images)), teacher, images))
+    assert gaps[1] < gaps[0] / 5
+    assert_identical(start.state_dict(), before)
+    assert not any(
+        torch.equal(x, before[name])
+        for name, x in tuned[0].state_dict().items()
+        if "qkv" not in name
+    )
+
+
+def test_probe_distils_from_the_checkpoint_that_fisher_selected(data, finished):
+    run = shutil.copytree(finished("barlow"), Path("run"))
+    flags = f"--data {data} --epochs 1 --protocol finetune distill".split()
+    with pytest.raises(InputError, match="selected no checkpoint in run"):
+        probe.main(["run/final.pt", *flags])
+    probe.main(["run/selected.txt", *flags, "--if-selected"])
+    assert not Path("runs").exists()
+    with pytest.raises(InputError, match="not of the same architecture"):
+        probe.main(["run/final.pt", *flags, "--teacher", str(finished("ijepa") / "final.pt")])
+    (run / "selected.txt").write_text("epoch_0002.pt")
+    probe.main(["run/selected.txt", *flags])
+    rows = [
+        (r["epoch"], r["protocol"], Path(r["teacher"]).name) for r in read_csv("runs/probe.csv")
+    ]
+    assert rows == [("2", "finetune+epochs=1", ""), ("2", "distill+epochs=1", "epoch_0002.pt")]
+
+
+def test_each_layer_is_the_encoder_cut_off_there():
+    encoder, images = scrambled(common.ViT("micro", 16)), torch.randn(2, 3, 16, 16)
+    layers = probe.Layers(encoder)(images)
+    for depth in (4, 3, 2, 1):
+        torch.testing.assert_close(layers[:, depth - 1], encoder(images))
+        del encoder.blocks[-1]
+    resnet = ResNet50(16)
+    stages = probe.Layers(resnet)(images)
+    torch.testing.assert_close(stages[:, 3], resnet(images))
+    first = outputs_of([resnet.layer1], resnet, images)[0]
+    torch.testing.assert_close(stages[:, 0, :256], first.mean(dim=(2, 3)))
+
+
+def test_the_last_layers_row_is_the_plain_probe(data, finished):
+    flags = [str(finished("ijepa") / "final.pt"), "--data", str(data)]
+    probe.main([*flags, "--layers"])
+    probe.main(flags)
+    rows = read_csv("runs/probe.csv")
+    assert [row["layer"] for row in rows] == ["1", "2", "3", "4", ""]
+    assert rows[3] | {"layer": ""} == rows[4]

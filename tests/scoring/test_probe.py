@@ -1,0 +1,149 @@
+"""The linear probe against its recipe written out, and probe.py's table."""
+
+import math
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import read_csv, write_vtab
+
+import probe
+from small_data_ssl.images import sources
+from small_data_ssl.plumbing import InputError
+from small_data_ssl.scoring import scores
+
+
+def test_linear_probe_equals_momentum_sgd_written_out():
+    x, y = torch.randn(640, 5) + 1, torch.randint(3, (640,))
+    x[:, 0] += y
+    protocol = probe.Protocol(epochs=12, batch_size=512)  # one batch, so order does not matter
+    ours = probe.linear_probe(x[None, :40], y[:40], x[40:], y[40:], protocol)
+
+    torch.manual_seed(0)
+    start = torch.nn.Linear(5, 3).weight.detach().normal_(0, 0.01).numpy()
+    weights, velocity, expected = np.c_[start, np.zeros(3)], 0, []
+    x, y = np.c_[x.numpy(), np.ones(640)], y.numpy()
+    for epoch in range(12):
+        p = np.exp(x[:40] @ weights.T)
+        gradient = (p / p.sum(1, keepdims=True) - np.eye(3)[y[:40]]).T @ x[:40] / 40
+        velocity = 0.9 * velocity + gradient
+        weights = weights - 0.2 * (1 + math.cos(math.pi * epoch / 12)) / 2 * velocity
+        expected.append(100 * np.mean((x[40:] @ weights.T).argmax(1) == y[40:]))
+    assert ours == pytest.approx(expected) and len(set(ours)) > 5
+
+
+def test_the_two_cifar_recipes_use_their_own_features(data, monkeypatch):
+    calls = []
+    monkeypatch.setattr(probe, "linear_probe", lambda *args: calls.append(args) or [1, 3, 2])
+    monkeypatch.setitem(vars(probe.PROTOCOLS["cifar10-ijepa"]), "sizes", (12, 8))
+    flags = "random --arch micro --image-size 16 --protocol cifar10-barlow cifar10-ijepa knn"
+    probe.main([*flags.split(), "--data", str(data)])
+    barlow, ijepa, knn = read_csv("runs/probe.csv")
+    assert [barlow[c] for c in ("pool", "best", "last", "train_images")] == [
+        "cls",
+        "3.00",
+        "2.00",
+        "40",
+    ]
+    assert [ijepa[c] for c in ("pool", "train_images", "test_images")] == ["mean", "12", "8"]
+    assert knn["pool"] == "cls" and knn["best"] == knn["last"]
+
+    _, train, _ = next(sources.for_probe(str(data), 16, "data"))
+    torch.manual_seed(42)
+    encoder = probe.common.ViT("micro", 16)
+    expected = [probe.common.features(encoder, x) for x in (train.pixels, train.pixels.flip(3))]
+    torch.testing.assert_close(calls[0][0], torch.stack(expected))
+    assert calls[1][0].shape == (1, 12, 64) and calls[1][1].bincount().tolist() == [3, 3, 3, 3]
+
+
+def test_a_partial_bundle_is_called_partial():
+    write_vtab(Path("bundle/wrapper"), ["cifar", "eurosat", "mine"])
+    probe.main("random --arch micro --image-size 8 --data bundle --out scores.csv".split())
+    rows = read_csv("scores.csv")
+    assert [row["task"] for row in rows] == [
+        *("cifar", "eurosat", "mine"),
+        *("mean_natural_partial_1_of_7", "mean_specialized_partial_1_of_4", "mean_partial_2_of_19"),
+    ]
+    # Training has two of the three test classes, and tells those two apart.
+    assert {(row["protocol"], row["last"]) for row in rows} == {("vtab", "66.67")}
+    assert rows[0]["train_images"] == "12"
+
+
+def test_means_give_the_thesis_table():
+    """Its 1k row: the overall mean is over tasks, not over groups."""
+    published = {"natural": 21.5, "specialized": 67.9, "structured": 27.2}
+    groups = scores.VTAB_GROUPS.items()
+    rows = [{"task": t, "best": published[g], "last": 0} for g, tasks in groups for t in tasks]
+    means = {row["task"]: round(row["best"], 1) for row in scores.vtab_means(rows)}
+    assert means == {f"mean_{group}": value for group, value in published.items()} | {"mean": 33.7}
+
+
+def test_random_is_shaped_like_the_checkpoint_and_rows_are_never_lost_or_doubled(data, finished):
+    start = str(finished("barlow") / "epoch_0000.pt")
+    for checkpoints in ([start, "random"], [start], ["random", start, "--seed", "1"]):
+        probe.main([*checkpoints, "--data", str(data)])
+    untrained, other_seed, trained = read_csv("runs/probe.csv")
+    assert (untrained["seed"], other_seed["seed"], trained["checkpoint"]) == ("42", "1", start)
+    for column in ("arch", "image_size", "best", "last"):  # the same seed, so the same weights
+        assert untrained[column] == trained[column]
+
+
+class Planted:
+    def __reduce__(self):
+        return os.mkdir, ("planted",)
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda path, good: path.write_text("step,loss\n"), "not a checkpoint"),
+        (lambda path, good: path.touch(), "not a checkpoint"),
+        (lambda path, good: path.write_bytes(good.read_bytes()[:5000]), "is damaged"),
+        (lambda path, good: path.write_bytes(pickle.dumps(Planted(), 2)), "not a checkpoint"),
+        (lambda path, good: torch.save({"w": torch.ones(1)}, path), "not a checkpoint of this"),
+        (lambda path, good: torch.save(torch.load(good) | {"format": 2}, path), "has format 2"),
+        (lambda path, good: path.mkdir(), "is a folder"),
+        (lambda path, good: None, "No such file"),
+    ],
+)
+def test_what_is_no_checkpoint_is_refused_before_any_work(data, finished, write, cause):
+    good = finished("barlow") / "final.pt"
+    write(Path("bad.pt"), good)
+    with pytest.raises(SystemExit, match=f"^error: .*{cause}.*$"):
+        probe.launch(lambda: probe.main([str(good), "bad.pt", "--data", str(data)]))
+    assert set(os.listdir()) <= {"bad.pt"}
+
+
+def test_another_file_is_not_overwritten(data):
+    Path("notes.csv").write_text("a,b\n1,2\n")
+    with pytest.raises(InputError, match="not a table of probe results"):
+        probe.main(["random", "--data", str(data), "--out", "notes.csv"])
+    assert Path("notes.csv").read_text() == "a,b\n1,2\n"
+
+
+def test_unlabelled_images_are_refused(data):
+    with pytest.raises(InputError, match="has no labels"):
+        probe.main(["random", "--data", str(data / "train/class0")])
+
+
+def test_standardizing_uses_the_training_sets_statistics_and_another_name(data, monkeypatch):
+    calls = []
+    monkeypatch.setattr(probe, "linear_probe", lambda *args: calls.append(args) or [1])
+    for flags in ([], ["--standardize"]):
+        probe.main(["random", "--arch", "micro", "--image-size", "8", "--data", str(data), *flags])
+    (raw, _, raw_test, *_), (_, _, test, *_) = calls
+    norm = torch.nn.BatchNorm1d(64, eps=1e-6, affine=False).eval()
+    norm.running_var, norm.running_mean = torch.var_mean(raw[0], dim=0, correction=0)
+    torch.testing.assert_close(test, norm(raw_test), atol=1e-4, rtol=0)
+    assert [r["protocol"] for r in read_csv("runs/probe.csv")] == ["linear", "linear+standardized"]
+
+
+def test_an_encoder_without_cls_is_probed_by_its_patch_mean(data, finished):
+    flags = [str(finished("ijepa") / "final.pt"), "--data", str(data)]
+    probe.main(["random", *flags, "--protocol", "cifar10-barlow"])
+    assert [row["pool"] for row in read_csv("runs/probe.csv")] == ["mean", "mean"]
+    with pytest.raises(InputError, match="has no CLS token"):
+        probe.main([*flags, "--pool", "cls"])

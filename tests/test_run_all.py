@@ -1,0 +1,345 @@
+"""Every target of run_all.sh at toy size, through to the values in its figure."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, drawn, read_csv, run_command, run_script, write_vtab
+
+import common
+import plot
+from small_data_ssl.images import sources
+from small_data_ssl.scoring import methods
+
+pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+
+TOY = "--arch micro --image-size 8 --batch-size 8 --epochs 2 --warmup-steps 1 --eval-every 1"
+TOY += " --min-cooldown-steps 1 --device cpu --precision fp32"
+# The official sampler needs the 8 x 8 grid.
+IJEPA = f"{TOY} --image-size 16 --patch-size 2 --save-every 1"
+CIFAR = "cifar10, cifar10-ijepa+epochs=2"
+
+
+@pytest.fixture
+def settings(data):
+    Path("my data").mkdir()
+    (Path("my data") / "cifar10").symlink_to(data)
+    paths = {"DATA": "my data/cifar10", "CIFAR": "my data/cifar10", "OUT": "my runs"}
+    paths["VTAB"] = str(write_vtab(Path("my data/vtab"), ["cifar", "eurosat"]))
+    toy = {"SIZES": "8", "SEEDS": "1", "FLAGS": TOY, "PROBE_FLAGS": "--epochs 2"}
+    return paths | toy | {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
+
+
+def run_all(settings, *arguments):
+    command = ["bash", ROOT / "run_all.sh", *arguments]
+    return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+
+
+def experiment(target, settings, **changes):
+    """Runs the printed jobs in this process, which saves importing torch for each. Returns the
+    probes' rows, and the figure's lines, which the script itself must print the same table for."""
+    settings |= changes
+    listed = run_all(settings, "jobs", target)
+    assert listed.returncode == 0, listed.stderr
+    for job in listed.stdout.splitlines():
+        run_command(job)
+    done, out = run_all(settings, target), Path("my runs", target)
+    assert done.returncode == 0 and "[1/" not in done.stderr, done.stderr
+    table = [out / "probe.csv"] * (out / "probe.csv").exists()
+    score = "last" if target in ("fisher", "deficits", "layers", "distillation") else "best"
+    inputs = map(str, [*table, *sorted(Path("my runs").glob("*_seed?"))])
+    lines = drawn(plot.main([target, *inputs, "--score", score]))
+    assert (out / f"{target}.png").exists()
+    for title, panel in lines.items():
+        assert title in done.stdout
+        assert all(
+            f"{y:.4g}" in done.stdout
+            for s in panel
+            if "closure" not in s
+            for y in panel[s].values()
+        )
+    return table and read_csv(table[0]), lines
+
+
+def score(rows, run, column="best", **others):
+    found = [r for r in rows if run in r["checkpoint"] and others.items() <= r.items()]
+    assert found
+    return pytest.approx(sum(float(row[column]) for row in found) / len(found))
+
+
+def logged(run, column):
+    log = read_csv(f"my runs/{run}/log.csv")
+    return {
+        int(r["epoch"]): float(r[column]) for r in log if r[column] and r["phase"] != "cooldown"
+    }
+
+
+def config(run):
+    return torch.load(f"my runs/{run}/final.pt")["config"]
+
+
+def test_curves(settings):
+    changes = {"SIZES": "8 16", "SEEDS": "1 2", "METHODS": "barlow mae"}
+    rows, lines = experiment("curves", settings, **changes, FLAGS=f"{TOY} --image-size 16")
+    for task, protocol in (("cifar10", "cifar10-barlow"), ("mean_partial_2_of_19", "vtab")):
+        panel, own = lines[f"{task}, {protocol}+epochs=2"], {"task": task}
+        own["protocol"] = f"{protocol}+epochs=2"
+        for method in ("barlow", "mae"):
+            assert panel[method] == {n: score(rows, f"{method}_n{n}_", **own) for n in (8, 16)}
+        assert panel["random"][0] == score(rows, "random", **own)
+    assert [row["n"] for row in rows if row["n"] != "0"] == sorted(
+        (r["n"] for r in rows if r["n"] != "0"), key=int
+    )
+
+
+def test_lr(settings):
+    _, lines = experiment("lr", settings)
+    for name in ("1e-4", "1.5e-3"):
+        knn, rank = (logged(f"barlow-lr{name}_n8_seed1", c) for c in ("knn", "effective_rank"))
+        best = torch.load(f"my runs/barlow-lr{name}_n8_seed1/best.pt")["epoch"]
+        assert lines["kNN at the selected checkpoint"]["barlow"][float(name)] == knn[best]
+        assert lines["effective rank at the budget's end"]["barlow"][float(name)] == rank[2]
+    assert lines["kNN at the selected checkpoint"]["published: barlow"][1.5e-3] == 3.9
+
+
+def test_overtraining(settings):
+    _, lines = experiment("overtraining", settings)
+    for column in ("knn", "effective_rank"):
+        assert lines[column]["barlow"] == logged("barlow_n8_seed1", column)
+
+
+def test_selection(settings):
+    rows, lines = experiment("selection", settings)
+    usual, other = (
+        score(rows, f, task="mean_partial_2_of_19") for f in ("final.pt", "final_monitor.pt")
+    )
+    gain = other.expected - usual.expected
+    assert lines["gain from selecting on mean_partial_2_of_19"]["barlow"] == {
+        8: pytest.approx(gain)
+    }
+    knn = logged("barlow-two-monitors_n8_seed1", "knn")
+    assert lines["the two monitors at n=8"]["knn"][1] == pytest.approx(
+        100 * knn[1] / max(knn.values())
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "run", "series", "setting"),
+    [
+        ("bottleneck", "depth1", "--predictor-depth 1", {"predictor_depth": 1}),
+        ("small", "depth1-small", "--predictor-depth 1", {"predictor_depth": 1}),
+        (
+            "augmentation",
+            "depth6-augmented",
+            "--jitter 0.25 --blur",
+            {"jitter": 0.25, "blur": True},
+        ),
+        ("early-stopping", "depth1-early", "--patience 50 --predictor-depth 1", {"patience": 50}),
+    ],
+)
+def test_ijepas_curves(settings, target, run, series, setting):
+    rows, lines = experiment(target, settings, FLAGS=f"{IJEPA} --predictor-width 8")
+    assert lines[CIFAR][f"ijepa {series}"] == {8: score(rows, f"{run}_n8")}
+    assert config(f"ijepa-{run}_n8_seed1").items() >= {"masks": "official", **setting}.items()
+
+
+def test_predictor(settings):
+    rows, lines = experiment("predictor", settings, FLAGS=f"{IJEPA} --epochs 1 --save-every 0")
+    assert lines[CIFAR]["ijepa"] == {d: score(rows, f"depth{d}_") for d in (1, 2, 3, 6)}
+    wide = {d: score(rows, f"depth{d}-wide") for d in (1, 6)}
+    assert lines[CIFAR]["ijepa --predictor-width 384"] == wide
+
+
+@pytest.mark.parametrize(
+    ("target", "series", "epochs"),
+    [("snapshots", "ijepa", 2), ("updates", "ijepa --predictor-depth 1", 3)],
+)
+def test_ijepas_snapshots(settings, target, series, epochs):
+    rows, lines = experiment(target, settings, FLAGS=f"{IJEPA} --predictor-width 8", STEPS="3")
+    assert lines[CIFAR][series] == {
+        e: score(rows, "depth1", epoch=str(e)) for e in range(epochs + 1)
+    }
+
+
+def test_diagnostics(settings):
+    _, lines = experiment("diagnostics", settings, FLAGS=f"{IJEPA} --predictor-width 8")
+    assert len(lines) == 7
+    for column, panel in lines.items():
+        assert panel["ijepa"] == logged("ijepa-depth6-monitored_n8_seed1", column)
+
+
+CRITICAL = {"METHODS": "simclr", "FLAGS": f"{TOY} --epochs 4 --save-every 1 --eval-every 0"}
+CRITICAL["FISHER_FLAGS"] = "--batches 2 --drop 0 --tolerance inf --patience 1"  # closes at the peak
+RUN = "simclr-cosine_n8_seed1"
+
+
+def test_fisher(settings):
+    rows, lines = experiment("fisher", settings, **CRITICAL)
+    traces = read_csv(f"my runs/{RUN}/fisher.csv")
+    panel = lines["Fisher trace, batch estimator"]
+    assert panel["simclr"] == {int(row["epoch"]): float(row["trace"]) for row in traces}
+    assert list(panel["simclr, closure"]) == [
+        int(r["epoch"]) for r in traces if r["closure"] == "1"
+    ]
+    for task in ("cifar10", "eurosat"):
+        expected = {e: score(rows, RUN, "last", task=task, epoch=str(e)) for e in range(5)}
+        assert lines[f"{task}, finetune+epochs=2"]["simclr"] == expected
+
+
+def test_deficits(settings):
+    changes = {
+        "DEFICITS": "0:1 2:1",
+        "PROTOCOL": "linear",
+        "OOD": "my data/vtab/cifar:my data/vtab/eurosat",
+    }
+    rows, lines = experiment("deficits", settings, **CRITICAL, **changes)
+    for task in ("cifar10", "cifar", "eurosat"):
+        last = {row["deficit"]: float(row["last"]) for row in rows if row["task"] == task}
+        expected = {start: pytest.approx(last[""] - last[f"{start}:1"]) for start in (0, 2)}
+        assert lines[f"{task}, linear+epochs=2"]["simclr, 1 epochs of noise"] == expected
+
+
+def test_layers(settings):
+    rows, lines = experiment("layers", settings, **CRITICAL)
+    for series, file in (("final", "final.pt"), ("selected", "epoch_")):
+        expected = {
+            i: score(rows, file, "last", task="cifar10", layer=str(i)) for i in (1, 2, 3, 4)
+        }
+        assert lines["cifar10, linear+epochs=2"][f"simclr, {series}"] == expected
+
+
+def test_distillation(settings):
+    rows, lines = experiment("distillation", settings, **CRITICAL)
+    values = [float(row["last"]) for row in rows if row["task"] == "cifar10"]
+    names = ("final", "selected", "distilled", "distilled\nweight=0.0")
+    assert lines["cifar10, fine-tuned+epochs=2"]["simclr"] == dict(zip(names, values, strict=True))
+
+
+def test_demo(settings, monkeypatch):
+    monkeypatch.setattr(sources, "SHAPES", {"train": 40, "val": 20, "test": 20})
+    settings |= {
+        "FLAGS": f"{TOY} --image-size 32 --n 8 --save-every 1",
+        "FISHER_FLAGS": "--batches 2",
+    }
+    for job in run_all(settings, "jobs", "demo").stdout.splitlines():
+        run_command(job)
+    assert run_all(settings, "demo").returncode == 0
+    rows = read_csv("my runs/demo/probe.csv")
+    (panel,) = drawn(plot.main(["scores", "my runs/demo/probe.csv", "--score", "last"])).values()
+    five = ("barlow", "moco", "dino", "mae", "ijepa")
+    assert panel["pretrained"] == {m: score(rows, f"{m}_n4000_seed42/final", "last") for m in five}
+    assert len(list(Path("my runs/demo").glob("*.png"))) == 3 + 5 + 4
+
+
+STAND_IN = """
+import os, sys, time
+seed = sys.argv[sys.argv.index("--seed") + 1]
+with open("calls", "a") as calls:
+    print(seed, os.getpid(), file=calls)
+time.sleep(int(os.getenv("WAIT", "0")))
+os.makedirs(run := sys.argv[-1], exist_ok=True)
+with open(f"{run}/run.json", "w") as file:
+    file.write('{"method": "barlow", "config": {"n": 8}}')
+with open(f"{run}/log.csv", "w") as file:
+    file.write("step,epoch,phase,knn\\n1,1,stable,5")
+sys.exit(seed == os.getenv("BAD") and "error: a bad seed")
+"""
+
+
+@pytest.fixture
+def calls():
+    """The user's own barlow.py comes first, and this one only notes its seed and its process."""
+    Path("barlow.py").write_text(STAND_IN)
+    Path("calls").touch()
+    return lambda: sorted(line.split() for line in Path("calls").read_text().splitlines())
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_a_failed_job_stops_no_other_and_is_tried_again(settings, calls, workers):
+    settings |= {"SEEDS": "1 2", "BAD": "1", "WORKERS": workers}
+    first = run_all(settings, "overtraining")
+    assert first.returncode and first.stderr.count("failed: ") == 1
+    assert all(x in first.stderr for x in ("2 runs", "a bad seed", "failed: barlow_n8_seed1"))
+    assert run_all(settings | {"BAD": "0"}, "overtraining").returncode == 0
+    assert [seed for seed, _ in calls()] == ["1", "1", "2"]
+    assert not run_all(settings, "jobs", "overtraining").stdout
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
+@pytest.mark.parametrize(("name", "workers"), [("SIGTERM", 1), ("SIGTERM", 2), ("SIGHUP", 2)])
+def test_a_signal_to_the_script_alone_stops_every_job(settings, calls, name, workers):
+    number, settings = getattr(signal, name), settings | {"SEEDS": "1 2 3", "WAIT": "60"}
+    with subprocess.Popen(
+        ["bash", ROOT / "run_all.sh", "overtraining"],
+        env=os.environ | settings | {"WORKERS": str(workers)},
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # the tests may run under nohup
+    ) as script:
+        while script.poll() is None and len(calls()) < workers:
+            time.sleep(0.05)
+        script.send_signal(number)
+    assert script.returncode == 130 and len(calls()) == workers
+    for _, process in calls():
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(process), 0)
+    assert len(run_all(settings, "jobs", "overtraining").stdout.splitlines()) == 3
+
+
+def test_a_released_mark_still_counts_and_only_later_commands_remain(settings):
+    """The first release named a mark for the cksum of the job's line, as bash's %q quotes it."""
+    line = """
+        q() { printf ' %q' "$@"; }
+        run="$OUT/barlow-two-monitors_n8_seed1"
+        line="$(printf %q "$PYTHON")$(q "$0/barlow.py" --data "$DATA" --seed 1 --n 8)"
+        line="$line$(q --save-every 0 --monitor "$VTAB") $FLAGS$(q --out "$run")"
+        mkdir -p "$OUT/selection/jobs"
+        touch "$OUT/selection/jobs/${run##*/}.$(printf %s "$line" | cksum | cut -d' ' -f1).done"
+    """
+    settings["OUT"] = "my runs, (all)"
+    subprocess.run(["bash", "-c", line, ROOT], env=os.environ | settings, check=True)
+    (job,) = run_all(settings, "jobs", "selection").stdout.splitlines()
+    assert "probe.py" in job and "barlow.py" not in job
+
+
+def test_with_no_argument_it_plans_144_runs_and_sends_a_cpu_to_the_demo():
+    settings = {"PYTHON": sys.executable}
+    done = run_all(settings)
+    assert done.returncode and all(x in done.stderr for x in ("144 runs", "GB", "days", "demo"))
+    sizes = [
+        int(job.split("--n ")[1].split()[0])
+        for job in run_all(settings, "jobs").stdout.splitlines()
+    ]
+    assert sizes == sorted(sizes) and (len(sizes), sizes[0], sizes[-1]) == (144, 1000, 100_000)
+    for wrong, cause in (({"METHODS": "byol"}, "no script byol.py"), ({"SIZES": "1k"}, "not '1k'")):
+        assert cause in run_all(settings | wrong).stderr
+
+
+def test_the_papers_own_settings_build_and_give_a_loss():
+    """At full size, on the meta device: shapes without arithmetic."""
+    settings = {"PYTHON": sys.executable, "SCALE": "paper", "SEEDS": "1", "DATA": "imagenet"}
+    archs = []
+    for job in run_all(settings, "jobs", "layers").stdout.splitlines():
+        _, path, *flags = shlex.split(job.split(" && ")[1])
+        script = methods.import_script(Path(path))
+        cfg = common.parse(script.Config, flags)
+        with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
+            model = script.Model(cfg)
+            assert model(*model.views(torch.empty(cfg.batch_size, 3, 224, 224))).shape == ()
+        archs.append((cfg.arch, cfg.n, cfg.batch_size, cfg.epochs, cfg.schedule))
+    names = ("resnet50", "resnet50", "base", "base", "small")
+    assert archs == [(arch, None, 1024, 1000, "cosine") for arch in names]
+
+
+def test_an_extra_runs_as_a_script_with_nothing_installed():
+    lookup = [sys.executable, "-c", "import common; print(common.__file__)"]
+    found = subprocess.run(lookup, cwd=ROOT / "extras", capture_output=True, text=True).stdout
+    assert Path(found.strip()) == ROOT.resolve() / "common.py"
+    with pytest.raises(SystemExit, match="gone does not exist"):
+        run_script(ROOT / "extras/vicreg.py", ["--data", "gone"])
