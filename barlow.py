@@ -31,11 +31,16 @@ from common import flag
 class Config(common.Config):
     """Added to the shared flags: 1000 epochs at batch 250, and warmup-stable-decay at lr 5e-4."""
 
-    projector_width: int = flag(1024, "D, the width of the projector's three layers", least=1)
+    projector_width: int = flag(1024, "D, the width of the projector's layers", least=1)
     redundancy_weight: float = flag(0.01, "lambda, the weight of the off-diagonal term", least=0)
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
     weight_decay: float = flag(1e-4, "how fast every parameter decays", least=0)
     clip: float = flag(1.0, "the gradient is scaled down to this norm; inf for never", least=1e-6)
+    # The rest are ours, and off by default. docs/curves.md has the small recipe that uses them.
+    max_crop: float = flag(1.0, "a view shows at most this share of the image", least=0, most=1)
+    view_size: int | None = flag(None, "pixels a side of a view (default: the image's)", least=1)
+    linear_head: bool = flag(False, "make the projector one linear layer")
+    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
 
 
 def cross_correlation(z_a: Tensor, z_b: Tensor) -> Tensor:
@@ -69,17 +74,20 @@ class Model(nn.Module):
             nn.ReLU(),
             nn.Linear(width, width),
         )
+        if cfg.linear_head:  # then the encoder itself must hold D different features
+            self.projector = nn.Sequential(nn.Linear(self.encoder.width, width))
 
     def views(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Images (B, 3, S, S) in [0, 1] -> two views. The encoder learns to ignore what varies.
 
         This is BYOL's recipe, fitted to 64 pixels: larger crops, and no blur.
         """
+        cfg = self.cfg
 
         def view(solarize: float) -> Tensor:
-            x = common.random_crop(images, scale=(self.cfg.min_crop, 1))
+            x = common.random_crop(images, (cfg.min_crop, cfg.max_crop), cfg.view_size)
             x = common.random_flip(x)
-            if self.cfg.colour:
+            if cfg.colour:
                 x = common.random_jitter(
                     x, p=0.8, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1
                 )
@@ -100,6 +108,8 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
+    if cfg.muon:
+        opt = common.muon(model, cfg.lr, cfg.weight_decay)
     run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)
     make_views = run.compiled(model.views)
 

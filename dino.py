@@ -54,6 +54,12 @@ class Config(common.Config):
     weight_decay: float = flag(0.04, "how fast matrices decay at the start", least=0)
     final_weight_decay: float = flag(0.4, "how fast matrices decay at the end", least=0)
     clip: float = flag(3.0, "each tensor's gradient is scaled down to this norm", least=1e-6)
+    # The rest are ours, and off by default. docs/curves.md has the small recipe that uses them.
+    max_crop: float = flag(1.0, "a large crop shows at most this share", least=0, most=1)
+    view_size: int | None = flag(None, "pixels a side of a large crop (default: all)", least=1)
+    linear_head: bool = flag(False, "make the head one linear layer and a BatchNorm")
+    sinkhorn: bool = flag(False, "balance the targets by Sinkhorn-Knopp, and not by the centre")
+    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
 
 
 def dino_loss(student_scores: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -61,6 +67,13 @@ def dino_loss(student_scores: Tensor, targets: Tensor, temperature: float) -> Te
     log_p = (student_scores / temperature).log_softmax(dim=2)
     pairs = [(i, j) for i in range(len(targets)) for j in range(len(log_p)) if j != i]
     return torch.stack([-(targets[i] * log_p[j]).sum(dim=1).mean() for i, j in pairs]).mean()
+
+
+def sinkhorn(logits: Tensor) -> Tensor:
+    """(R, K) -> targets whose rows sum to 1, and which give every prototype about the same load."""
+    for _ in range(3):  # in turn, share each prototype among the rows, and each row among them
+        logits = logits.log_softmax(dim=0).log_softmax(dim=1)
+    return logits.exp()
 
 
 class Network(nn.Module):
@@ -78,6 +91,9 @@ class Network(nn.Module):
             nn.GELU(),
             nn.Linear(cfg.head_width, 256),
         )
+        if cfg.linear_head:
+            norm = nn.BatchNorm1d(256, track_running_stats=False)
+            self.head = nn.Sequential(nn.Linear(self.encoder.width, 256), norm)
         common.initialize(self.head)
         self.prototypes = nn.Linear(256, cfg.prototypes, bias=False)
 
@@ -113,8 +129,8 @@ class Model(nn.Module):
                 x = common.random_solarize(x, p=solarize)
             return common.normalize(x)
 
-        size, small_size = cfg.image_size, cfg.small_size or cfg.image_size // 2
-        large = [view(cfg.min_crop, 1, size, blur=1, solarize=p) for p in (0, 0.2)]
+        size, small_size = cfg.view_size or cfg.image_size, cfg.small_size or cfg.image_size // 2
+        large = [view(cfg.min_crop, cfg.max_crop, size, blur=1, solarize=p) for p in (0, 0.2)]
         small = [view(0.05, cfg.min_crop, small_size, blur=0.5) for _ in range(cfg.small_crops)]
         return tuple(torch.stack(crops) for crops in (large, small) if crops)
 
@@ -122,7 +138,11 @@ class Model(nn.Module):
         student_scores = torch.cat([self.student(crops) for crops in (large, *small)])
         with torch.no_grad():  # both are kept, for the loop to read after the update
             self.scores = self.teacher(large)
-            self.targets = ((self.scores - self.centre) / self.cfg.teacher_temperature).softmax(2)
+            tau = self.cfg.teacher_temperature
+            if self.cfg.sinkhorn:
+                self.targets = sinkhorn(self.scores.flatten(0, 1) / tau).view_as(self.scores)
+            else:
+                self.targets = ((self.scores - self.centre) / tau).softmax(dim=2)
         return dino_loss(student_scores, self.targets, self.cfg.student_temperature)
 
 
@@ -150,6 +170,8 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
+    if cfg.muon:
+        opt = common.muon(model, cfg.lr, cfg.weight_decay)
     run = common.Run(cfg, model, opt, encoder=model.teacher.encoder, script=__file__)
     make_views = run.compiled(model.views)
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.996)

@@ -62,6 +62,8 @@ class Config(common.Config):
     target_aspect: tuple[float, float] = flag((0.85, 1.2), "a target's height / width", least=0.01)
     allow_overlap: bool = flag(False, "leave target patches in the context")
     min_keep: int = flag(4, "a context, or an official target, has more patches than this", least=0)
+    # Ours, and off by default. docs/curves.md has the small recipe that uses it.
+    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -235,6 +237,8 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
+    if cfg.muon:
+        opt = common.muon(model, cfg.lr, cfg.weight_decay)
     run = common.Run(cfg, model, opt, model.teacher, cfg.warmup_epochs, script=__file__)
     make_views = run.compiled(model.views)
     start = common.starting_momentum(cfg.momentum, run.total_steps)  # warns if it is too slow

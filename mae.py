@@ -39,6 +39,8 @@ class Config(common.Config):
     normalize_targets: bool = flag(True, "standardise each target patch")
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
     weight_decay: float = flag(0.05, "how fast matrices decay; biases and gains do not", least=0)
+    # Ours, and off by default. docs/curves.md has the small recipe that uses it.
+    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
 
 
 def reconstruction_loss(predictions: Tensor, patches: Tensor, normalize: bool) -> Tensor:
@@ -103,6 +105,8 @@ def main(cfg: Config) -> None:
     model = Model(cfg).to(device)
     groups = common.decay_groups(model, cfg.weight_decay)
     opt = torch.optim.AdamW(groups, cfg.lr, betas=(0.9, 0.95), fused=True)
+    if cfg.muon:
+        opt = common.muon(model, cfg.lr, cfg.weight_decay)
     run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)
     make_views = run.compiled(model.views)
 

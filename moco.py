@@ -43,6 +43,11 @@ class Config(common.Config):
     output_width: int = flag(256, "D, the width of queries and keys", least=1)
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
     weight_decay: float = flag(0.1, "how fast every parameter decays", least=0)
+    # The rest are ours, and off by default. docs/curves.md has the small recipe that uses them.
+    max_crop: float = flag(1.0, "a view shows at most this share of the image", least=0, most=1)
+    view_size: int | None = flag(None, "pixels a side of a view (default: the image's)", least=1)
+    linear_head: bool = flag(False, "give the projector and the predictor no hidden layers")
+    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
 
 
 def contrastive_loss(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
@@ -81,8 +86,9 @@ class Model(nn.Module):
         self.encoder = common.encoder(cfg, sincos=True, xavier=True)
         if isinstance(self.encoder, common.ViT):
             stabilize(self.encoder)
-        self.projector = head(self.encoder.width, cfg.head_width, cfg.head_width, cfg.output_width)
-        self.predictor = head(cfg.output_width, cfg.head_width, cfg.output_width)  # student only
+        hidden = [] if cfg.linear_head else [cfg.head_width]
+        self.projector = head(self.encoder.width, *hidden, *hidden, cfg.output_width)
+        self.predictor = head(cfg.output_width, *hidden, cfg.output_width)  # student only
         self.teacher = copy.deepcopy(self.student).requires_grad_(False)
 
     @property
@@ -91,11 +97,12 @@ class Model(nn.Module):
 
     def views(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Images (B, 3, S, S) in [0, 1] -> two views, the same as barlow.py's."""
+        cfg = self.cfg
 
         def view(solarize: float) -> Tensor:
-            x = common.random_crop(images, scale=(self.cfg.min_crop, 1))
+            x = common.random_crop(images, (cfg.min_crop, cfg.max_crop), cfg.view_size)
             x = common.random_flip(x)
-            if self.cfg.colour:
+            if cfg.colour:
                 x = common.random_jitter(
                     x, p=0.8, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1
                 )
@@ -119,6 +126,8 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
+    if cfg.muon:
+        opt = common.muon(model, cfg.lr, cfg.weight_decay)
     run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)  # not the teacher
     make_views = run.compiled(model.views)
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.99)

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # bash run_all.sh               the data-efficiency curves of the five methods and our own; needs a GPU
+# bash run_all.sh laptop        the same curves with a small ViT, overnight on a CPU
 # bash run_all.sh demo          all five on generated shapes: offline, ten minutes on two CPU cores
 # bash run_all.sh TARGET        one experiment of the papers:
 #     Barlow thesis      curves lr overtraining selection
@@ -23,7 +24,72 @@ plan=
 list() { local IFS=$'\037'; plan+="$*"$'\036'; }
 job() { list job "$@"; }       # a pretraining run
 and() { list and "$@"; }       # what is then done with that run
-figure() { list figure "$@"; } # redrawn after each job, from the table and the runs
+figure() { list figure "$@"; } # drawn from the table and the runs; the first one after every job
+
+# For a CPU: one small ViT, and each method's small recipe. All of these settings are ours ---------
+
+small_recipe() {
+  echo --arch micro --image-size 32 --patch-size 4 --schedule cosine --batch-size 50 --warmup-steps 20
+  case $1 in
+    barlow) echo --muon --lr 6e-3 --batch-size 125 --linear-head --projector-width 64 \
+      --redundancy-weight 0.03 --view-size 16 --min-crop 0.3 --max-crop 0.6 ;;
+    moco) echo --muon --lr 6e-3 --batch-size 100 --linear-head --output-width 64 --temperature 0.1 \
+      --momentum 0.8 --view-size 16 --min-crop 0.3 --max-crop 0.7 ;;
+    dino) echo --muon --lr 6e-3 --batch-size 100 --linear-head --prototypes 512 --sinkhorn \
+      --teacher-temperature 0.015 --momentum 0.8 --drop-path 0 --final-weight-decay 0.04 \
+      --small-crops 0 --view-size 16 --min-crop 0.3 --max-crop 0.7 ;;
+    mae) echo --muon --lr 4e-3 --decoder-width 32 --decoder-depth 1 --mask-ratio 0.7 ;;
+    ijepa) echo --muon --lr 3e-3 --predictor-width 64 --predictor-depth 1 --momentum 0.9 ;;
+    frugal) echo --lr 4e-3 --crops 3 --min-crop 0.15 --max-crop 0.6 ;;
+  esac
+}
+
+laptop() {
+  local first=
+  for n in ${SIZES:-50 250 1000 4000 16000}; do for seed in ${SEEDS:-42 43}; do
+    for method in ${METHODS:-barlow moco dino mae ijepa frugal}; do
+      run=$results/${method##*/}_n${n}_seed$seed
+      job python "$method.py" --data "$DATA" --seed $seed --n $n $(small_recipe "${method##*/}") \
+        --epochs 40 --eval-every 0 --save-every 1000 --out "$run"
+      scored=("$run/final.pt")
+      [ $n != ${first:=$n} ] || scored+=("$run/epoch_0000.pt" pixels) # these are the same at every size
+      and python probe.py "${scored[@]}" --data "$CIFAR" --out "$table" --protocol linear-10k --standardize
+    done
+  done; done
+  figure python plot.py curves --out "$results/curves.png" --score last --no-published
+}
+
+demo() {
+  local sizes=(${SIZES:-125 500 2000}) seeds=(${SEEDS:-42})
+  local largest=${sizes[${#sizes[@]} - 1]}
+  figure python plot.py curves --out "$results/curves.png" --score last --no-published
+  figure python plot.py scores --out "$results/scores.png" --score last
+  figure python plot.py log --out "$results/log.png"
+  for n in "${sizes[@]}"; do for seed in "${seeds[@]}"; do
+    for method in ${METHODS:-barlow dino ijepa moco mae}; do
+      name=${method##*/} run=$results/${method##*/}_n${n}_seed$seed
+      job python "$method.py" --data shapes --seed $seed --n $n $(small_recipe "$name") \
+        --epochs 16 --eval-every 4 --save-every 2 --out "$run"
+      scored=("$run/final.pt")
+      [ $n != $largest ] || scored+=("$run/epoch_0000.pt" pixels)
+      and python probe.py "${scored[@]}" --data shapes --out "$table" --standardize
+      [ $n = $largest ] && [ $seed = ${seeds[0]} ] || continue
+      case $name in
+        barlow) pictures="views correlation neighbours" ;;
+        dino) pictures="views attention" ;;
+        mae) pictures="views reconstructions" ;;
+        *) pictures=views ;;
+      esac
+      for picture in $pictures; do
+        and python plot.py $picture "$run/final.pt" --out "$results/${name}_$picture.png"
+      done
+      if [ $name = barlow ]; then
+        and python fisher.py "$run" --batches 4
+        figure python plot.py fisher --out "$results/fisher.png" --score last --no-published
+      fi
+    done
+  done; done
+}
 
 # The Barlow thesis --------------------------------------------------------------------------------
 
@@ -37,6 +103,8 @@ curves() { # Figures 1 and 4 and Table 2, and the I-JEPA thesis' Figure 3
       and python probe.py "$run/final.pt" $random --data "$CIFAR" --out "$table" --seed $seed \
         --protocol cifar10-ijepa cifar10-barlow
       and python probe.py "$run/final.pt" $random --data "$VTAB" --out "$table" --seed $seed
+      and python probe.py "$run/final.pt" $random --data "$CIFAR" --out "$table" --seed $seed \
+        --protocol cifar10-barlow --standardize # without this, MAE is judged by its features' scale
     done
   done; done
 }
@@ -204,45 +272,6 @@ distillation() { # Tables 1 and 2
   done; done; done
 }
 
-# The demo: each method's settings are ours, for a small ViT and a few minutes ---------------------
-
-small_recipe() {
-  case $1 in
-    dino) echo --epochs 32 --batch-size 50 --lr 1e-3 --head-width 128 --prototypes 128 \
-      --small-crops 0 --min-crop 0.5 --momentum 0.99 --teacher-temperature 0.015 ;;
-    ijepa) echo --epochs 80 --lr 3e-3 --momentum 0.97 --predictor-depth 1 --predictor-width 64 ;;
-    mae) echo --epochs 64 --batch-size 50 --lr 3e-3 --decoder-depth 1 \
-      --decoder-width 64 --mask-ratio 0.5 --min-crop 0.7 ;;
-    barlow) echo --epochs 32 --lr 1e-3 --projector-width 256 --save-every 2 ;;
-    moco) echo --epochs 16 --lr 1e-3 --head-width 256 ;;
-  esac
-}
-
-demo() {
-  for method in ${METHODS:-dino ijepa mae barlow moco}; do
-    run=$results/${method}_n4000_seed42
-    job python "$method.py" --data shapes --seed 42 --n 4000 --arch micro --image-size 32 --schedule cosine \
-      --batch-size 100 --warmup-steps 50 --eval-every 4 --save-every 1000 $(small_recipe $method) --out "$run"
-    and python probe.py "$run/epoch_0000.pt" "$run/final.pt" --data shapes --out "$table"
-    case $method in
-      barlow) pictures="views correlation neighbours" ;;
-      dino) pictures="views attention" ;;
-      mae) pictures="views reconstructions" ;;
-      *) pictures=views ;;
-    esac
-    for picture in $pictures; do
-      and python plot.py $picture "$run/final.pt" --out "${run}_$picture.png"
-    done
-    if [ $method = barlow ]; then
-      and python probe.py random --data shapes --out "$table" --arch micro --image-size 32
-      and python fisher.py "$run" --batches 8
-      figure python plot.py fisher --out "$results/fisher.png" --score last --no-published
-    fi
-  done
-  figure python plot.py log --out "$results/log.png"
-  figure python plot.py scores --out "$results/scores.png" --score last
-}
-
 # --------------------------------------------------------------------------------------------------
 
 fail() { echo "error: $1" >&2; exit 2; }
@@ -253,7 +282,7 @@ target=${1:-curves}
 results=$OUT/$target
 table=$results/probe.csv
 case $target in
-  demo) : "${WORKERS:=2}" ;;
+  laptop | demo) : "${WORKERS:=2}" ;;
   curves | lr | overtraining | selection | bottleneck | predictor | small | snapshots | augmentation | \
     updates | diagnostics | early-stopping)
     figure python plot.py $target --out "$results/$target.png"

@@ -50,13 +50,6 @@ class Config(common.Config):
     mimetic: bool = flag(True, "start with attention that looks like a trained ViT's")
     sincos: bool = flag(True, "start the learned positions as sin-cos waves, and not as noise")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.min_crop > self.max_crop:
-            raise common.InputError(
-                f"--min-crop {self.min_crop} is above --max-crop {self.max_crop}"
-            )
-
 
 def prototype_loss(z: Tensor, temperature: float) -> Tensor:
     """The features of V crops of B images, (V, B, D) -> the loss."""

@@ -85,10 +85,14 @@ class Job:
 def announce(target: str, jobs: list[Job], workers: int) -> None:
     """The cost, before any work. The rates are a slow CPU's, and the sizes are ViT-Tiny's."""
     out, images = jobs[0].run.parent, sum(job.images_seen() for job in jobs)
-    if workers > 1:
-        say(f"{target}: the progress of each run is in {jobs[0].marks}")
     if target == "demo":
         return say(f"demo: {len(jobs)} runs, into {out}")
+    if target == "laptop":
+        hours = (images * 0.0025 + len(jobs) * 30) / 3600  # seconds for an image, and for a probe
+        say(f"laptop: {len(jobs)} runs, {workers} at a time, into {out}.")
+        return say(
+            f"They need about {hours:.1f} core-hours, 1.5 GB of memory each and 2 GB of disk."
+        )
     gigabytes = int(sum(0.5 if job.number("--save-every", 50) == 0 else 2.2 for job in jobs)) + 1
     say(f"{target}: {len(jobs)} runs, which at the default flags need {gigabytes} GB in {out}.")
     say("Tiny-ImageNet needs 2 GB more, CIFAR-10 1 GB and VTAB-1k 15 GB.")
@@ -99,7 +103,7 @@ def announce(target: str, jobs: list[Job], workers: int) -> None:
         return  # FLAGS may make a run any size
     days = images // 50 // 86_400 + 1
     say(f"There is no GPU, and two CPU cores would need about {days} days to pretrain.")
-    say("'bash run_all.sh demo' takes ten minutes.")
+    say("'bash run_all.sh laptop' draws smaller curves overnight, and 'demo' takes ten minutes.")
     if days > 7 and not os.getenv("ANYWAY"):
         fail("not starting; ANYWAY=1 starts all the same")
 
@@ -139,16 +143,18 @@ class Runner:
                     say(log.read().strip().rpartition("\n")[2])
         if succeeded:
             job.mark().touch()
-            self.draw(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)  # it may be too early
+            self.draw(self.figures[:1], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
-    def draw(self, **options: Any) -> bool:
+    def draw(self, figures: list[str], **options: Any) -> bool:
         """Each figure, from the table and the runs that there are so far."""
         inputs = [*self.results.glob("probe.csv")]
         inputs += [job.run for job in self.jobs if (job.run / "run.json").exists()]
         with self.drawing:
-            return all(self.call(f"{plot} {quoted(*inputs)}", **options) for plot in self.figures)
+            return all(self.call(f"{plot} {quoted(*inputs)}", **options) for plot in figures)
 
     def run(self) -> None:
+        if self.workers > 1:
+            say(f"The progress of each run is in {self.results / 'jobs'}")
         for name in {"SIGINT", "SIGTERM", "SIGHUP"} & set(dir(signal)):
             if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup
                 signal.signal(getattr(signal, name), self.stop)
@@ -158,7 +164,7 @@ class Runner:
             say("interrupted; the same command goes on from here")
             sys.exit(130)
         with open(self.results / "table.txt", "wb") as table:
-            is_drawn = self.draw(stdout=table)
+            is_drawn = self.draw(self.figures, stdout=table)
         sys.stdout.buffer.write(Path(table.name).read_bytes())
         failed = [job for job in self.jobs if job.unfinished()]
         for job in failed:

@@ -94,6 +94,8 @@ def test_curves(settings):
         for method in ("barlow", "mae"):
             assert panel[method] == {n: score(rows, f"{method}_n{n}_", **own) for n in (8, 16)}
         assert panel["random"][0] == score(rows, "random", **own)
+    fair = "cifar10-barlow+epochs=2+standardized"
+    assert lines[f"cifar10, {fair}"]["mae"][8] == score(rows, "mae_n8_", protocol=fair)
     assert [row["n"] for row in rows if row["n"] != "0"] == sorted(
         (r["n"] for r in rows if r["n"] != "0"), key=int
     )
@@ -222,20 +224,45 @@ def test_distillation(settings):
     assert lines["cifar10, fine-tuned+epochs=2"]["simclr"] == dict(zip(names, values, strict=True))
 
 
+def small_curves(target, settings):
+    """The rows and the one panel of a target that has its own recipes, after it ran at toy size."""
+    settings |= {"SIZES": "8 16", "FLAGS": "--epochs 2 --save-every 1 --device cpu"}
+    settings["FISHER_FLAGS"] = "--batches 2"
+    for job in run_all(settings, "jobs", target).stdout.splitlines():
+        run_command(job)
+    done, table = run_all(settings, target), f"my runs/{target}/probe.csv"
+    assert done.returncode == 0 and Path(table).with_name("curves.png").exists(), done.stderr
+    (panel,) = drawn(plot.main(["curves", table, "--score", "last"])).values()
+    return read_csv(table), panel
+
+
+def test_laptop(settings):
+    rows, panel = small_curves("laptop", settings | {"METHODS": "mae frugal", "SEEDS": "1 2"})
+    for method in ("mae", "frugal"):
+        final = {n: score(rows, f"{method}_n{n}_", "last", epoch="2") for n in (8, 16)}
+        assert panel[method] == final
+        assert panel[f"{method}, untrained"][0] == score(rows, method, "last", epoch="0")
+    assert panel["pixels"][0] == score(rows, "pixels", "last")
+    assert {row["protocol"] for row in rows} == {"linear-10k+epochs=2+standardized"}
+
+
+def test_laptop_gives_every_run_one_network_and_equal_epochs_and_starts_small():
+    configs = []
+    for job in run_all({"PYTHON": sys.executable}, "jobs", "laptop").stdout.splitlines():
+        _, path, *flags = shlex.split(job.split(" && ")[1])
+        configs.append(common.parse(methods.import_script(Path(path)).Config, flags))
+    sizes = [cfg.n for cfg in configs]
+    assert len({(c.arch, c.image_size, c.patch_size, c.epochs) for c in configs}) == 1
+    assert sizes == sorted(sizes) and sizes[-1] >= 64 * sizes[0] and sizes.count(sizes[0]) == 12
+
+
 def test_demo(settings, monkeypatch):
     monkeypatch.setattr(sources, "SHAPES", {"train": 40, "val": 20, "test": 20})
-    settings |= {
-        "FLAGS": f"{TOY} --image-size 32 --n 8 --save-every 1",
-        "FISHER_FLAGS": "--batches 2",
-    }
-    for job in run_all(settings, "jobs", "demo").stdout.splitlines():
-        run_command(job)
-    assert run_all(settings, "demo").returncode == 0
-    rows = read_csv("my runs/demo/probe.csv")
-    (panel,) = drawn(plot.main(["scores", "my runs/demo/probe.csv", "--score", "last"])).values()
-    five = ("barlow", "moco", "dino", "mae", "ijepa")
-    assert panel["pretrained"] == {m: score(rows, f"{m}_n4000_seed42/final", "last") for m in five}
-    assert len(list(Path("my runs/demo").glob("*.png"))) == 3 + 5 + 4
+    rows, panel = small_curves("demo", settings)
+    for method in ("barlow", "moco", "dino", "mae", "ijepa"):
+        final = {n: score(rows, f"{method}_n{n}_seed1/final", "last") for n in (8, 16)}
+        assert panel[method] == final
+    assert len(list(Path("my runs/demo").glob("*.png"))) == 4 + 5 + 4
 
 
 STAND_IN = """
@@ -307,10 +334,10 @@ def test_a_released_mark_still_counts_and_only_later_commands_remain(settings):
     assert "probe.py" in job and "barlow.py" not in job
 
 
-def test_with_no_argument_it_plans_144_runs_and_sends_a_cpu_to_the_demo():
+def test_with_no_argument_it_plans_144_runs_and_sends_a_cpu_to_the_laptop_curves():
     settings = {"PYTHON": sys.executable}
     done = run_all(settings)
-    assert done.returncode and all(x in done.stderr for x in ("144 runs", "GB", "days", "demo"))
+    assert done.returncode and all(x in done.stderr for x in ("144 runs", "GB", "days", "laptop"))
     sizes = [
         int(job.split("--n ")[1].split()[0])
         for job in run_all(settings, "jobs").stdout.splitlines()

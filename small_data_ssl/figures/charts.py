@@ -1,23 +1,29 @@
 """A figure's points -> panels of curves, printed as a table and drawn."""
 
+import math
 import textwrap
+import zlib
 from collections import defaultdict
 from importlib.util import find_spec
 from statistics import fmean
 from typing import Any
 
-from small_data_ssl.figures.points import Panel, Point
+from small_data_ssl.figures.points import TWIN, Panel, Point
 from small_data_ssl.figures.published import PUBLISHED
 from small_data_ssl.plumbing import InputError
 
 Curves = dict[str, dict[Any, list[Any]]]  # series -> x -> each seed's y
 PAPER = "published: "
+COLOURS = {"barlow": "C0", "moco": "C1", "dino": "C2", "mae": "C3", "ijepa": "C4", "frugal": "C5"}
+COLOURS |= {"simclr": "C6", "vicreg": "C8", "dinov2": "C9", "random": "grey", "pixels": "black"}
+SPARE_COLOURS = ("navy", "goldenrod", "teal", "crimson", "darkgreen", "magenta", "slateblue")
+VARIANTS = (("-", "o"), ("-.", "s"), ((0, (1, 1)), "^"), ((0, (8, 2)), "v"), ("-", "x"))
 
 
 def group(name: str, points: list[Point], published: bool) -> dict[Panel, Curves]:
     panels: dict[Panel, Curves] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for panel, series, x, y in points:
-        panels[panel][series + ", closure" * (y is None)][x].append(y)
+        panels[panel][f"{series}, closure" if y is None else series][x].append(y)
     methods = {point.series.split()[0] for point in points} | {"random"}
     ours = {panel.title: panel for panel in panels}
     for (title, series), curve in PUBLISHED.get(name, {}).items() if published else ():
@@ -47,7 +53,26 @@ def print_table(panels: dict[Panel, Curves]) -> None:
                 print(f"  {series:<44} {place:<24} {value}".rstrip())
 
 
-def draw_series(axes: Any, series: str, curve: dict[Any, list[Any]], colour: str) -> None:
+def looks(panels: dict[Panel, Curves]) -> dict[str, tuple[str, int]]:
+    """Each series' colour, which is its method's in every figure, and which variant of it it is."""
+    colours, found = dict(COLOURS), {}
+    variants: dict[str, list[str]] = defaultdict(list)
+    for series in (series for curves in panels.values() for series in curves):
+        name = series.removeprefix(PAPER).removesuffix(", closure").removesuffix(TWIN)
+        method = name.split()[0].rstrip(",")
+        if method not in colours:  # by its name too, unless that colour is taken in this figure
+            free = [c for c in SPARE_COLOURS if c not in colours.values()] or SPARE_COLOURS
+            colours[method] = free[zlib.crc32(method.encode()) % len(free)]
+        if name not in variants[method]:
+            variants[method].append(name)
+        found[series] = colours[method], variants[method].index(name)
+    return found
+
+
+def draw_series(
+    axes: Any, series: str, curve: dict[Any, list[Any]], colour: str, variant: int = 0
+) -> None:
+    dashes, marker = VARIANTS[variant % len(VARIANTS)]
     is_published, xs = series.startswith(PAPER), in_order(curve)
     style: dict[str, Any] = {"color": colour, "label": series}
     if series.endswith(", closure"):
@@ -55,16 +80,19 @@ def draw_series(axes: Any, series: str, curve: dict[Any, list[Any]], colour: str
             axes.axvline(x, linestyle="--", linewidth=1, **style | ({"label": None} if i else {}))
         return
     low, mean, high = ([f(curve[x]) for x in xs] for f in (min, fmean, max))
-    if xs == [None]:
+    if series.endswith(TWIN):  # one for each curve, so thin, and with no band
+        axes.axhline(mean[0], linestyle=(0, (4, 3)), linewidth=0.9, **style)
+    elif xs == [None]:
         axes.axhline(mean[0], linestyle=":" if is_published else "--", **style)
         axes.axhspan(low[0], high[0], color=colour, alpha=0.15, linewidth=0)
     elif is_published:
         axes.plot(xs, mean, "D", markerfacecolor="none", markersize=7, **style)
     elif isinstance(xs[0], str):
-        axes.plot(xs, mean, "o", **style)
+        axes.plot(xs, mean, marker, **style)
         axes.vlines(xs, low, high, color=colour, alpha=0.3, linewidth=6)
     else:
-        axes.plot(xs, mean, marker="o" if len(xs) < 30 else None, markersize=4, **style)
+        style |= {"linestyle": dashes, "marker": marker, "markevery": 1 + len(xs) // 30 * 5}
+        axes.plot(xs, mean, markersize=4, **style)
         axes.fill_between(xs, low, high, color=colour, alpha=0.2, linewidth=0)
 
 
@@ -78,16 +106,15 @@ def new_figure(width: float, height: float) -> Any:
 
 def draw(panels: dict[Panel, Curves]) -> Any:
     across = 2 if len(panels) == 4 else min(3, len(panels))
-    down = -(-len(panels) // across)
-    figure = new_figure(max(6, 4.2 * across), 3.3 * down + 0.8)
-    colours = {"random": "grey"}
+    down = math.ceil(len(panels) / across)
+    figure = new_figure(*((7.5, 5.5) if len(panels) == 1 else (4.2 * across, 3.3 * down + 0.8)))
+    look = looks(panels)
     legend: dict[str, Any] = {}
     for i, (panel, curves) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(down, across, i, xlabel=panel.x_label, ylabel=panel.y_label)
         axes.set_title(textwrap.fill(panel.title.replace("+", " +"), 44), fontsize=10)
         for series, curve in curves.items():
-            name = series.removeprefix(PAPER).removesuffix(", closure")
-            draw_series(axes, series, curve, colours.setdefault(name, f"C{len(colours) - 1}"))
+            draw_series(axes, series, curve, *look[series])
         xs = {x for curve in curves.values() for x in curve if x is not None}
         if panel.x_label in ("images", "learning rate") and xs and min(xs) > 0:
             axes.set_xscale("log")

@@ -13,6 +13,9 @@ from small_data_ssl.plumbing import InputError, number, read_csv
 from small_data_ssl.scoring import scores
 from small_data_ssl.scoring.scores import Row
 
+STAND_INS = ("random", "pixels")  # their scores are levels across a panel
+TWIN = ", untrained"
+
 
 class Panel(NamedTuple):
     title: str
@@ -39,8 +42,8 @@ class Results:
         # A bundle is shown by its means, where it has more than one task.
         bundles = {row.get("data") for row in rows if re.match(r"mean(_partial|$)", row["task"])}
         rows = [r for r in rows if r.get("data") not in bundles or r["task"].startswith("mean")]
-        self.random = [row for row in rows if row["method"] == "random"]
-        self.rows = [row for row in rows if row["method"] != "random"]
+        self.random = [row for row in rows if row["method"] in STAND_INS]
+        self.rows = [row for row in rows if row["method"] not in STAND_INS]
         self.all = rows + self.runs
         self.cached: dict[tuple[object, ...], set[str]] = {}
 
@@ -63,7 +66,7 @@ class Results:
             own.append(f"--deficit {row['deficit']}")
         if but != "n" and len(self.varies(row, "method", "n")) > 1:
             own.append(f"n={row['n']}")
-        shape = ("arch", "image_size") if row["method"] == "random" else ()
+        shape = ("arch", "image_size") if row["method"] in STAND_INS else ()
         for column in ("pool", "data", *shape):
             if "task" in row and len(self.varies(row, "method", "task", "protocol", column)) > 1:
                 own.append(f"{column}={row[column]}")
@@ -116,6 +119,12 @@ def by_size(results: Results) -> Iterator[Point]:
     """Accuracy against the number of pretraining images: the data-efficiency curves."""
     for row in filter(is_final, filter(is_plain, results.rows)):
         yield results.accuracy(row, "images", int(row["n"]), results.series(row, but="n"))
+    twins = (row for row in results.rows if is_plain(row) and row.get("epoch") == "0")
+    levels = {}
+    for row in twins:  # a seed has the same initial weights at every size
+        point = results.accuracy(row, "images", None, results.series(row, but="n") + TWIN)
+        levels[point.panel, point.series, row["seed"]] = point
+    yield from levels.values()
     yield from results.baselines("images")
 
 
@@ -142,7 +151,9 @@ def before_and_after(results: Results) -> Iterator[Point]:
     for row in filter(is_plain, results.rows):
         if is_final(row) or row["epoch"] == "0":
             series = "pretrained" if is_final(row) else "its own untrained encoder"
-            yield results.accuracy(row, "", results.series(row), series)
+            if is_final(row) and len(results.varies(row, "method", "n")) > 1:
+                series += f" on {row['n']} images"
+            yield results.accuracy(row, "", results.series(row, but="n"), series)
     yield from results.baselines("")
 
 

@@ -27,12 +27,13 @@ def by_epoch(paths: list[Path]) -> dict[int, Path]:
     else:
         is_alone = len(paths) == 1
     found: dict[int, Path] = {}
-    runs = set()
+    settings: dict[str, object] = {}
+    free = {"epochs", "data", *checkpoints.FREE_SETTINGS}  # which may change within a run
     for path in paths:
         saved = checkpoints.load(path)
-        free = {"epochs", "data", *checkpoints.FREE_SETTINGS}  # which may change within a run
-        runs.add((saved["method"], *(x for name, x in saved["config"].items() if name not in free)))
-        if len(runs) > 1:
+        own = saved["config"] | {"method": saved["method"]}
+        settings = own | settings  # a run that an older release began gains flags on its way
+        if any(own[name] != settings[name] for name in own.keys() - free):
             raise InputError(f"{path} and {paths[0]} come from different runs; give one run's")
         stage = saved.get("state", {}).get("stage", "done" if "final" in path.name else "main")
         if saved["config"]["schedule"] == "wsd" and stage != "main" and not is_alone:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from small_data_ssl.plumbing import note
+from small_data_ssl.plumbing import InputError, note
 
 
 def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
@@ -83,6 +83,7 @@ class Muon(torch.optim.AdamW):
             return
         for group in self.param_groups[2:]:  # the first two are AdamW's
             weights, lr = group["params"], group["lr"]
+            decay = self.param_groups[0]["weight_decay"]  # the one that a script may ramp
             gradient = torch.stack([weight.grad for weight in weights])
             # The first weight keeps the group's state. Only AdamW's loader needs the step.
             if not (state := self.state[weights[0]]):
@@ -91,6 +92,15 @@ class Muon(torch.optim.AdamW):
             updates = orthogonalize(gradient.lerp_(momentum, self.beta))  # Nesterov's look ahead
             scale = 0.2 * max(weights[0].shape) ** 0.5  # entries of about 0.2, as AdamW's are
             for weight, update in zip(weights, updates, strict=True):
-                weight.mul_(1 - lr * group["weight_decay"]).sub_(update, alpha=lr * scale)
+                weight.mul_(1 - lr * decay).sub_(update, alpha=lr * scale)
                 weight.grad = None  # so that AdamW passes it by
         super().step()
+
+
+def muon(model: nn.Module, lr: float, weight_decay: float) -> Muon:
+    """Muon for the matrices of every trained transformer block, a decoder's or predictor's too."""
+    in_blocks = [p for name, p in model.named_parameters() if ".blocks." in name]
+    matrices: list[Tensor] = [p for p in in_blocks if p.ndim == 2 and p.requires_grad]
+    if not matrices:
+        raise InputError("--muon is for a ViT's blocks, and this encoder has none")
+    return Muon(model, matrices, lr, weight_decay)

@@ -149,3 +149,15 @@ def test_the_correlation_matrix_is_barlows_alone(finished):
     for picture, method in (("correlation", "moco"), ("reconstructions", "barlow")):
         with pytest.raises(InputError, match=f"and {method} has no"):
             plot.main([picture, str(finished(method) / "final.pt")])
+
+
+def test_a_method_has_one_colour_whatever_else_is_drawn_and_its_twin_shares_it():
+    def colours(*methods):
+        rows = [{"method": m, "best": 40, "n": n} for m in methods for n in (10, 20)]
+        twin = {"best": 30, "epoch": 0, "checkpoint": "run/epoch_0000.pt"}
+        (axes,) = plot.main(["curves", table(*rows, *(row | twin for row in rows))]).axes
+        return {line.get_label(): line.get_color() for line in axes.lines}
+
+    few, many = colours("mae", "byol"), colours("byol", "dino", "barlow", "mae")
+    assert few.items() <= many.items() and few["mae"] == few["mae, untrained"]
+    assert len({many[method] for method in ("byol", "dino", "barlow", "mae")}) == 4

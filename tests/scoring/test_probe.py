@@ -147,3 +147,12 @@ def test_an_encoder_without_cls_is_probed_by_its_patch_mean(data, finished):
     assert [row["pool"] for row in read_csv("runs/probe.csv")] == ["mean", "mean"]
     with pytest.raises(InputError, match="has no CLS token"):
         probe.main([*flags, "--pool", "cls"])
+
+
+def test_pixels_are_the_image_averaged_to_8_by_8(data):
+    probe.main(["pixels", "--data", str(data), "--image-size", "32", "--export", "pixels.npz"])
+    _, _, images = next(sources.for_export(str(data), 32, "data"))
+    blocks = images.pixels.numpy().reshape(-1, 3, 8, 4, 8, 4).mean(axis=(3, 5)) / 255
+    mean, spread = (np.reshape(x, (3, 1, 1)) for x in (probe.common.MEAN, probe.common.STD))
+    expected = ((blocks - mean) / spread).reshape(-1, 192)
+    assert np.load("pixels.npz")["features"][: len(images)] == pytest.approx(expected, abs=1e-5)

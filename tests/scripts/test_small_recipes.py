@@ -1,0 +1,76 @@
+"""The opt-in flags that the small recipes use."""
+
+import importlib
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_run, record_steps, train
+
+import common
+import dino
+from small_data_ssl.plumbing import InputError
+
+FIVE = ["barlow", "moco", "dino", "mae", "ijepa"]
+
+
+@pytest.mark.parametrize("method", FIVE)
+def test_muon_moves_every_blocks_matrix_by_a_nearly_orthogonal_step(data, method):
+    step = record_steps(data, method, "--muon --epochs 1 --n 32 --batch-size 32 --warmup-steps 0")[
+        0
+    ]
+    matrices = [name for name, g in step.grads.items() if ".blocks." in name and g.ndim == 2]
+    assert len(matrices) >= 16
+    for name in matrices:
+        update = step.before[name] * (1 - step.lr * step.decay[name]) - step.after[name]
+        u, s, vh = torch.linalg.svd(step.grads[name], full_matrices=False)
+        gains = (u.T @ update @ vh.T).diagonal() / (step.lr * 0.2 * math.sqrt(max(update.shape)))
+        strong = gains[s > 0.02 * s.norm()]
+        assert strong.min() > 0.6 and strong.max() < 1.25, name
+
+
+def test_muon_needs_blocks():
+    with pytest.raises(InputError, match="--muon is for a ViT"):
+        common.muon(torch.nn.Linear(2, 2), lr=1, weight_decay=0)
+
+
+def test_a_run_with_every_small_flag_is_extended_exactly(data):
+    flags = "--muon --linear-head --view-size 16 --max-crop 0.5 --min-cooldown-steps 1 --epochs"
+    whole = train(data, "whole", f"{flags} 2")
+    train(data, "parts", f"{flags} 1")
+    parts = train(data, "parts", f"{flags} 2")
+    for kept in parts.glob("*_1_epochs.*"):
+        kept.unlink()
+    assert_same_run(whole, parts)
+
+
+@pytest.mark.parametrize("method", ["barlow", "moco", "dino"])
+def test_views_have_the_size_and_the_share_asked_for(method):
+    script = importlib.import_module(method)
+    flags = "--arch micro --no-colour --view-size 16 --min-crop 0.2 --max-crop 0.3"
+    model = script.Model(common.parse(script.Config, flags.split()))
+    ramp = torch.arange(64.0) / 64
+    image = torch.stack([ramp.expand(64, 64), ramp[:, None].expand(64, 64), torch.zeros(64, 64)])
+    view = model.views(image.expand(50, 3, 64, 64))[0].reshape(-1, 3, 16, 16)
+    seen = view.amax(dim=(2, 3)) - view.amin(dim=(2, 3))  # of the width, in red; height, in green
+    share = (seen[:, 0] * common.STD[0]) * (seen[:, 1] * common.STD[1]) * (16 / 15) ** 2
+    assert 0.18 < share.min() < 0.22 and 0.27 < share.max() < 0.32
+    with pytest.raises(InputError, match="--min-crop 0.25 is above --max-crop 0.1"):
+        script.Config(max_crop=0.1)
+
+
+def test_sinkhorn_is_the_papers_three_rounds_of_scaling():
+    logits = 3 * torch.randn(12, 5, dtype=torch.float64)
+    q = np.exp(logits.numpy())
+    for _ in range(3):
+        q = q / q.sum(axis=0)
+        q = q / q.sum(axis=1, keepdims=True)
+    torch.testing.assert_close(dino.sinkhorn(logits), torch.tensor(q))
+
+
+def test_sinkhorn_keeps_one_prototype_from_winning_every_image():
+    model = dino.Model(dino.Config(arch="micro", image_size=16, sinkhorn=True, prototypes=8))
+    model(*model.views(torch.rand(16, 3, 16, 16)))
+    assert (model.scores / 0.04).softmax(dim=2).mean(dim=(0, 1)).max() > 0.2
+    assert model.targets.mean(dim=(0, 1)).tolist() == pytest.approx([1 / 8] * 8, abs=0.01)
