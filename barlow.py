@@ -86,7 +86,7 @@ class Model(nn.Module):
 
         def view(solarize: float) -> Tensor:
             x = common.random_crop(images, (cfg.min_crop, cfg.max_crop), cfg.view_size)
-            x = common.random_flip(x)
+            x = common.random_flip(x, any_orientation=cfg.any_orientation)
             if cfg.colour:
                 x = common.random_jitter(
                     x, p=0.8, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1

@@ -105,7 +105,8 @@ class Model(nn.Module):
 
     def views(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Images in [0, 1] -> one view, which both encoders share, and its contexts and targets."""
-        x = common.random_flip(common.random_crop(images, scale=(self.cfg.min_crop, 1)))
+        x = common.random_crop(images, scale=(self.cfg.min_crop, 1))
+        x = common.random_flip(x, any_orientation=self.cfg.any_orientation)
         if self.cfg.colour and (strength := self.cfg.jitter):
             x = common.random_jitter(x, 0.8, *(strength * limit for limit in (0.8, 0.8, 0.8, 0.2)))
             x = common.random_grayscale(x, p=0.2)

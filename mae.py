@@ -89,7 +89,8 @@ class Model(nn.Module):
 
     def views(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Images in [0, 1] -> one view, and the indices of its visible and its hidden patches."""
-        x = common.random_flip(common.random_crop(images, scale=(self.cfg.min_crop, 1)))
+        x = common.random_crop(images, scale=(self.cfg.min_crop, 1))
+        x = common.random_flip(x, any_orientation=self.cfg.any_orientation)
         order = torch.rand(len(x), self.patches, device=x.device).argsort(dim=1)  # B shuffles
         return common.normalize(x), order[:, : self.visible], order[:, self.visible :]
 

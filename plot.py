@@ -14,23 +14,24 @@ from typing import Any
 
 from small_data_ssl.figures.charts import *  # `*` keeps the released names, such as plot.new_figure
 from small_data_ssl.figures.charts import draw, group, print_table
+from small_data_ssl.figures.confusions import draw_confusions
 from small_data_ssl.figures.points import FIGURES, Results
+from small_data_ssl.figures.verdict import verdict
 from small_data_ssl.plumbing import InputError, Parser, atomic, bounded, launch, note
 
 PICTURES = ("views", "reconstructions", "attention", "neighbours", "correlation")
 
 
 def draw_picture(args: argparse.Namespace) -> Any:
-    from small_data_ssl.figures import (
-        pictures,  # only now: it needs torch, and without that a figure is redrawn in a second
-    )
+    # Only now: it needs torch, and without that a figure is redrawn in a second.
+    from small_data_ssl.figures import pictures
 
     return pictures.draw(args)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__)
-    add, names = parser.add_argument, (*FIGURES, *PICTURES)
+    add, names = parser.add_argument, (*FIGURES, "confusions", *PICTURES)
     add("figure", choices=names, metavar="FIGURE", help=", ".join(names))
     add("inputs", nargs="+", type=Path, help="probe tables and run folders, or a checkpoint")
     add("--out", type=Path, help="a .png, .pdf or .svg file (default: runs/FIGURE.png)")
@@ -52,11 +53,17 @@ def main(argv: list[str] | None = None) -> Any:
     args = parse(argv)
     if args.figure in PICTURES:
         figure = draw_picture(args)
+    elif args.figure == "confusions":
+        figure = draw_confusions(Results(args.inputs, args.score))
     else:
-        points = list(FIGURES[args.figure](Results(args.inputs, args.score)))
+        points = list(FIGURES[args.figure](results := Results(args.inputs, args.score)))
         if not points:
             raise InputError(f"these inputs hold nothing that the figure '{args.figure}' shows")
-        print_table(panels := group(args.figure, points, not args.no_published))
+        panels = group(args.figure, points, not args.no_published)
+        if args.figure == "verdict":
+            print(verdict(results))
+        else:
+            print_table(panels)
         figure = draw(panels)
     with atomic(args.out) as partial:
         figure.savefig(partial, format=args.out.suffix[1:].lower(), dpi=110)

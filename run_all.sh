@@ -2,6 +2,7 @@
 # bash run_all.sh               the data-efficiency curves of the five methods and our own; needs a GPU
 # bash run_all.sh laptop        the same curves with a small ViT, overnight on a CPU
 # bash run_all.sh demo          all five on generated shapes: offline, ten minutes on two CPU cores
+# bash run_all.sh own PATH      from your own images to an answer: which encoder, and would more help
 # bash run_all.sh TARGET        one experiment of the papers:
 #     Barlow thesis      curves lr overtraining selection
 #     I-JEPA thesis      bottleneck predictor small snapshots augmentation updates diagnostics
@@ -25,6 +26,7 @@ list() { local IFS=$'\037'; plan+="$*"$'\036'; }
 job() { list job "$@"; }       # a pretraining run
 and() { list and "$@"; }       # what is then done with that run
 figure() { list figure "$@"; } # drawn from the table and the runs; the first one after every job
+remark() { list remark "$@"; } # printed at the end
 
 # For a CPU: one small ViT, and each method's small recipe. All of these settings are ours ---------
 
@@ -89,6 +91,40 @@ demo() {
       fi
     done
   done; done
+}
+
+own() {
+  local methods sizes seeds epochs device shots classes pretrained column bands cache picked
+  picked=$(PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} "$python" -m small_data_ssl.scoring.own "$DATA" "$results")
+  for name in methods sizes seeds epochs device shots classes pretrained column bands cache; do
+    read -r $name
+  done <<<"$picked"
+  local images=(--data "$DATA" --cache "$cache" ${column:+--label-column "$column"} ${bands:+--bands "$bands"})
+  local baselines="colour $pretrained" first=${sizes%% *}
+  for n in $sizes; do for seed in $seeds; do for method in $methods; do
+    run=$results/${method##*/}_n${n}_seed$seed recipe="--schedule cosine --warmup-steps 100"
+    [ $device = gpu ] || recipe=$(small_recipe "${method##*/}")
+    job python "$method.py" --data "$DATA" --seed $seed --n $n $recipe \
+      --epochs $epochs --eval-every 0 --save-every 1000 --out "$run" # no score chooses a checkpoint
+    if [ -z "$shots" ]; then
+      and python probe.py "$run/final.pt" "${images[@]}" --export "$results/features.npz"
+      and python plot.py neighbours "$run/final.pt" --out "$results/neighbours.png"
+      continue
+    fi
+    scored=("$run/final.pt")
+    [ $n != $first ] || scored+=("$run/epoch_0000.pt")
+    and python probe.py "${scored[@]}" $baselines "${images[@]}" --shots $shots --draws 5 --out "$table"
+    baselines=
+  done; done; done
+  if [ -n "$shots" ]; then
+    figure python plot.py verdict --out "$results/curves.png" --score last
+    [ $classes -gt 60 ] || figure python plot.py confusions --out "$results/confusions.png"
+  else
+    figure python plot.py log --out "$results/log.png"
+    remark "The features are in $results/features.npz, and $results/neighbours.png shows what they find alike."
+    remark "With no labels, nothing was scored. Some 15 labels in each of two or more classes would tell whether"
+    remark "pretraining helped, whether a downloaded model is better, and whether more images would help."
+  fi
 }
 
 # The Barlow thesis --------------------------------------------------------------------------------
@@ -283,6 +319,12 @@ results=$OUT/$target
 table=$results/probe.csv
 case $target in
   laptop | demo) : "${WORKERS:=2}" ;;
+  own)
+    [ $# -ge 2 ] || [ "$DATA" != tiny-imagenet ] || fail "own needs your images: bash run_all.sh own PATH"
+    [ $# -lt 2 ] || { DATA=$2; shift; }
+    : "${WORKERS:=2}"
+    use_python "[plot,pretrained,tiff]" matplotlib
+    ;;
   curves | lr | overtraining | selection | bottleneck | predictor | small | snapshots | augmentation | \
     updates | diagnostics | early-stopping)
     figure python plot.py $target --out "$results/$target.png"

@@ -166,7 +166,8 @@ class Model(nn.Module):
         cfg = self.cfg
 
         def view(low: float, high: float, size: int, blur: float, solarize: float = 0) -> Tensor:
-            x = common.random_flip(common.random_crop(images, (low, high), size))
+            x = common.random_crop(images, (low, high), size)
+            x = common.random_flip(x, any_orientation=cfg.any_orientation)
             if cfg.colour:  # the jitter is of brightness, contrast, saturation and hue
                 x = common.random_grayscale(common.random_jitter(x, 0.8, 0.4, 0.4, 0.2, 0.1), p=0.2)
             if cfg.blur:

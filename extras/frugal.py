@@ -117,7 +117,7 @@ class Model(nn.Module):
         """Images (B, 3, S, S) in [0, 1] -> V small views, with milder colours than barlow.py's."""
         cfg, scale = self.cfg, (self.cfg.min_crop, self.cfg.max_crop)
         x = torch.cat([common.random_crop(images, scale, self.crop_size) for _ in range(cfg.crops)])
-        x = common.random_flip(x)
+        x = common.random_flip(x, any_orientation=cfg.any_orientation)
         if cfg.colour:
             x = common.random_jitter(
                 x, p=0.8, brightness=0.24, contrast=0.24, saturation=0.12, hue=0.06

@@ -92,7 +92,7 @@ class Model(nn.Module):
 
         def view() -> Tensor:
             x = common.random_crop(images, scale=(self.cfg.min_crop, 1))
-            x = common.random_flip(x)
+            x = common.random_flip(x, any_orientation=self.cfg.any_orientation)
             if self.cfg.colour:
                 x = common.random_jitter(
                     x, p=0.8, brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2

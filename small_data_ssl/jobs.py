@@ -4,6 +4,7 @@ A job is a pretraining run and whatever is then done with it. When it ends it le
 for the checksum of its commands, which is how a second call knows to skip it.
 """
 
+import glob
 import os
 import re
 import signal
@@ -12,6 +13,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -59,19 +61,31 @@ def pretraining(script: str, *words: str) -> str:
 class Job:
     run: Path
     commands: list[str]
+    outputs: list[list[Path]]  # of each command
     marks: Path
 
-    def mark(self, count: int | None = None) -> Path:
-        line = os.fsencode(" && ".join(self.commands[:count]))
-        checksum = subprocess.check_output(["cksum"], input=line).split()[0].decode()
+    def mark(self, count: int | None = None, is_portable: bool = True) -> Path:
+        """The first release's marks were not portable: they held the checkout's path."""
+        line = " && ".join(self.commands[:count])
+        if is_portable:
+            line = line.replace(quoted(sys.executable), "python").replace(quoted(ROOT) + os.sep, "")
+        checksum = subprocess.check_output(["cksum"], input=os.fsencode(line)).split()[0].decode()
         return self.marks / f"{self.run.name}.{checksum}.done"
 
     def unfinished(self) -> list[str]:
         """A finished job that has since gained commands at its end needs only those."""
-        for count in range(len(self.commands), 0, -1):
-            if self.mark(count).exists():
-                return self.commands[count:]
+        if any(self.marks.glob(f"{glob.escape(self.run.name)}.*.done")):
+            for count in range(len(self.commands), 0, -1):
+                if self.mark(count).exists() or self.mark(count, is_portable=False).exists():
+                    return self.commands[count:]
         return self.commands
+
+    def forget_if_deleted(self) -> None:
+        """A mark counts only while the run's folder, and what its done commands wrote, exist."""
+        done = len(self.commands) - len(self.unfinished())
+        if not all(path.exists() for paths in self.outputs[:done] for path in paths):
+            for mark in self.marks.glob(f"{glob.escape(self.run.name)}.*.done"):
+                mark.unlink()
 
     def number(self, flag: str, usual: int) -> int:
         found = re.findall(rf"{flag}[ =]([0-9]+)", self.commands[0])
@@ -85,10 +99,10 @@ class Job:
 def announce(target: str, jobs: list[Job], workers: int) -> None:
     """The cost, before any work. The rates are a slow CPU's, and the sizes are ViT-Tiny's."""
     out, images = jobs[0].run.parent, sum(job.images_seen() for job in jobs)
-    if target == "demo":
-        return say(f"demo: {len(jobs)} runs, into {out}")
+    if target in ("demo", "own"):
+        return say(f"{target}: {len(jobs)} runs, into {out}")
     if target == "laptop":
-        hours = (images * 0.0025 + len(jobs) * 30) / 3600  # seconds for an image, and for a probe
+        hours = (images * 0.0023 + len(jobs) * 50) / 3600  # seconds for an image, and for a probe
         say(f"laptop: {len(jobs)} runs, {workers} at a time, into {out}.")
         return say(
             f"They need about {hours:.1f} core-hours, 1.5 GB of memory each and 2 GB of disk."
@@ -176,23 +190,34 @@ class Runner:
 def main(action: str, target: str, results: str, workers: str) -> None:
     """The plan comes on stdin: commands end with the byte 30, and 31 parts their words."""
     jobs: list[Job] = []
-    figures = []
+    figures, remarks = [], []
     for record in os.fsdecode(sys.stdin.buffer.read()).split("\x1e")[:-1]:
-        kind, _, script, *words = record.split("\x1f")
+        kind, *words = record.split("\x1f")
+        outputs = [Path(path) for flag, path in pairwise(words) if flag in ("--out", "--export")]
         if kind == "job":
-            jobs.append(Job(Path(words[-1]), [pretraining(script, *words)], Path(results, "jobs")))
+            jobs.append(
+                Job(outputs[-1], [pretraining(*words[1:])], [outputs], Path(results, "jobs"))
+            )
         elif kind == "and":
-            jobs[-1].commands.append(tool(script, *words))
+            jobs[-1].commands.append(tool(*words[1:]))
+            jobs[-1].outputs.append([] if "--out" in os.getenv("PROBE_FLAGS", "") else outputs)
+        elif kind == "figure":
+            figures.append(tool(*words[1:]))
         else:
-            figures.append(tool(script, *words))
+            remarks += words
     if not jobs:
         fail(f"METHODS leaves {target} nothing to run")
     if not re.fullmatch("[1-9][0-9]*", workers):
         fail(f"WORKERS is a number from 1, not '{workers}'")
     jobs[0].marks.mkdir(parents=True, exist_ok=True)
+    for job in jobs:  # all before any runs, since one job would make a shared table anew
+        job.forget_if_deleted()
     if action == "run":
         announce(target, jobs, int(workers))
-        return Runner(jobs, figures, Path(results), int(workers)).run()
+        Runner(jobs, figures, Path(results), int(workers)).run()
+        for remark in remarks:
+            print(remark)
+        return
     here = os.getenv("PWD") or Path.cwd()
     for job in jobs:
         if commands := job.unfinished():

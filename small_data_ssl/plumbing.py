@@ -6,6 +6,7 @@ Nothing here is about self-supervised learning.
 import argparse
 import csv
 import hashlib
+import json
 import math
 import os
 import re
@@ -18,6 +19,8 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from filelock import FileLock, Timeout  # comes with torch
 from tqdm import tqdm
+
+from small_data_ssl import spreadsheets
 
 
 class InputError(Exception):
@@ -90,6 +93,8 @@ def launch(main: Callable[[], object]) -> None:
     except (InputError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
     except RuntimeError as error:
+        if cause := re.search(r".*(C(\+\+)? compiler|working triton).*", str(error)):
+            sys.exit(f"error: cannot compile: {cause[0].strip()}; use --compile off")
         if not re.search("out of memory|can't allocate memory", str(error)):
             raise
         sys.exit("error: out of memory; try a smaller --batch-size")
@@ -101,6 +106,7 @@ def launch(main: Callable[[], object]) -> None:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Write to the yielded path, which then becomes `path`. A kill never leaves half a file."""
+    path = path.resolve() if path.is_symlink() else path  # or the link would become a plain file
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
@@ -113,6 +119,7 @@ def atomic(path: Path) -> Iterator[Path]:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Take turns at a file or folder with other processes. A killed process gives up its turn."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path.resolve().with_name(f".{path.resolve().name}.lock"))
     try:
         lock.acquire(timeout=2)
@@ -132,13 +139,13 @@ def is_quiet() -> bool:
 
 def note(message: str) -> None:
     if not is_quiet():
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(printable(message), file=sys.stderr)
 
 
 def progress(items: Iterable[Any] | None, title: str, leave: bool = False, **options: Any) -> Any:
     """A progress bar, which redraws rarely when it goes to a file."""
     options |= {"mininterval": 0.2 if sys.stderr.isatty() else 30, "maxinterval": 60}
-    return tqdm(items, title, leave=leave, disable=is_quiet(), **options)
+    return tqdm(items, printable(title), leave=leave, disable=is_quiet(), **options)
 
 
 def digest(*parts: object) -> str:
@@ -146,31 +153,62 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
+def printable(text: object) -> str:
+    """A file's name may hold bytes that are no UTF-8. They become such as \\xe9."""
+    return str(text).encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or the UTF-16 that Windows calls Unicode."""
+    try:
+        return (data := path.read_bytes()).decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def read_table(path: Path) -> spreadsheets.Table:
+    """The one reader of label tables, results and logs."""
+    try:
+        return spreadsheets.parse(read_text(path))
+    except csv.Error as error:
+        raise InputError(f"{path} is no CSV file: {error}") from error
+
+
+def numbered_rows(path: Path, columns: Sequence[str], kind: str) -> dict[int, dict[str, Any]]:
+    """The rows of a table that has at least these columns, by their numbers in a spreadsheet."""
+    try:
+        title, header, rows = read_table(path)
+    except InputError as error:
+        raise InputError(f"{path} is not {kind}: {error}") from error
+    if missing := [name for name in columns if name not in header]:
+        first = ", ".join([*title, header][0])[:80]
+        raise InputError(f"{path} is not {kind}: no column is '{missing[0]}'. It begins {first!r}")
+    for i, name in enumerate(header):
+        if not name or name in header[:i]:
+            fault = f"repeats the heading '{name}'" if name else "has no heading"
+            raise InputError(f"{path}: column {i + 1} {fault}; give it one of its own")
+    return {i: dict(zip(header, row, strict=True)) for i, row in rows.items()}
+
+
 def read_csv(path: Path, columns: Sequence[str], kind: str) -> list[dict[str, Any]]:
     """The rows of a table that has at least these columns."""
-    try:
-        with open(path, newline="", encoding="utf-8-sig") as file:
-            reader = csv.DictReader(file, restval="")
-            rows = [row for row in reader if any(row.values())]
-            missing = [name for name in columns if name not in (reader.fieldnames or ())]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path} is not {kind}: it is no CSV file in UTF-8") from error
-    if missing:
-        raise InputError(f"{path} is not {kind}: it has no comma-separated column '{missing[0]}'")
-    return rows
+    return list(numbered_rows(path, columns, kind).values())
 
 
 def number(text: str, where: str) -> float:
+    """With a decimal point or a decimal comma."""
     try:
-        return float(text)
+        return float(str(text).replace(",", "."))
     except ValueError:
         raise InputError(f"{where}: '{text}' is not a number") from None
 
 
 def write_csv(path: Path, rows: list[dict[str, Any]], columns: Sequence[str] = ()) -> None:
     """`columns` first, then any others that the rows have. A missing value is an empty cell."""
-    names = dict.fromkeys([*columns, *(name for row in rows for name in row)])
+    names = list(dict.fromkeys([*columns, *(name for row in rows for name in row)]))
+    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
     with atomic(path) as partial, open(partial, "w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(names), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+        csv.writer(file, lineterminator="\n").writerows(
+            ["" if x is None else spreadsheets.guarded(printable(x)) for x in line]
+            for line in lines
+        )

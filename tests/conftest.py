@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import train
+from helpers import scrambled, train
 
 from small_data_ssl.images.shapes import draw_shapes
 
@@ -59,3 +59,18 @@ def processes():
     # Saves 5 s a process. The server cannot import our own modules unless they are installed.
     multiprocessing.set_forkserver_preload(["torchvision", "torch._dynamo", "pytest"])
     return multiprocessing.get_context("forkserver")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """timm's own architectures and settings, with made-up weights in place of a download."""
+    timm = pytest.importorskip("timm")
+    create = timm.create_model
+
+    def made_up(name, pretrained=False, **options):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return scrambled(create(name, **options))
+
+    monkeypatch.setattr(timm, "create_model", made_up)
+    return timm

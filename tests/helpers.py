@@ -13,9 +13,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
+from PIL import Image
 
 import common
+from small_data_ssl.images import sources
+from small_data_ssl.images.store import Reading
 from small_data_ssl.scoring import methods
 
 ROOT = Path(__file__).parent.parent
@@ -160,10 +164,25 @@ def assert_same_run(a, b):
         assert_identical(torch.load(path)["model"], torch.load(b / path.name)["model"])
 
 
+def save(path, image=100, **options):
+    """`image` is an Image, an array, or a grey level."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(image, int):
+        image = Image.new("L", (8, 8), image)
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(path, **options)
+
+
+def load(source, size=8, **reading):
+    return sources.one_task(str(source), size, "cache", Reading(**reading))
+
+
+def summary(images):
+    """Each image's grey level and label."""
+    return list(zip(images.pixels[:, 0, 0, 0].tolist(), images.labels.tolist(), strict=True))
+
+
 def write_vtab(root, tasks, images_per_list=6):
     """A bundle in which brightness is the label, and the test list has a class of its own."""
-    from PIL import Image
-
     for task in tasks:
         lists = {}
         for name, classes in (("train800", 2), ("val200", 2), ("test", 3)):

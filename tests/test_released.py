@@ -130,6 +130,8 @@ def test_an_install_has_every_released_name_and_trains_and_probes(source, data):
 FLOORS = ["small_data_ssl.figures", "small_data_ssl.scoring", "common"]
 FLOORS += ["small_data_ssl.training", "small_data_ssl.images", "small_data_ssl"]
 BASICS = {"torch", "torchvision", "numpy", "tqdm", "PIL", "filelock", *sys.stdlib_module_names}
+EXTRAS = {"timm": {"pretrained.py", "baselines.py"}, "tifffile": {"tiffs.py"}}
+EXTRAS["imagecodecs"] = {"decoding.py"}
 
 
 def imports(path):
@@ -140,7 +142,7 @@ def imports(path):
             yield from (f"{node.module}.{name.name}" for name in node.names)
 
 
-def test_imports_go_down_the_floors_and_only_figures_use_an_extra():
+def test_imports_go_down_the_floors_and_each_extra_stays_with_its_feature():
     def floor(name):
         return next((i for i, f in enumerate(FLOORS) if f"{name}.".startswith(f"{f}.")), -1)
 
@@ -151,5 +153,7 @@ def test_imports_go_down_the_floors_and_only_figures_use_an_extra():
         for name in imports(path):
             if name.startswith("matplotlib"):
                 assert FLOORS[own] == "small_data_ssl.figures", path
+            elif extra := EXTRAS.get(name.split(".")[0]):
+                assert path.name in extra, path
             elif name.split(".")[0] not in BASICS:
                 assert floor(name) >= max(own, 0), f"{path} imports {name}"

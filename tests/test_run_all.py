@@ -265,6 +265,47 @@ def test_demo(settings, monkeypatch):
     assert len(list(Path("my runs/demo").glob("*.png"))) == 4 + 5 + 4
 
 
+def own(settings, path, **changes):
+    settings |= {"SIZES": "", "SEEDS": "", "PROBE_FLAGS": "", "FLAGS": "--epochs 1 --device cpu"}
+    settings |= {"PRETRAINED": "", **changes}
+    listed = run_all(settings, "jobs", "own", path)
+    assert listed.returncode == 0, listed.stderr
+    for job in listed.stdout.splitlines():
+        run_command(job)
+    done = run_all(settings, "own", path)
+    assert done.returncode == 0 and "[1/" not in done.stderr, done.stderr
+    return done
+
+
+@pytest.mark.slow
+def test_own_goes_from_a_table_of_images_to_a_command_that_labels_more(settings, data):
+    shutil.copytree(data, "my set")
+    names = [path.relative_to("my set").as_posix() for path in Path("my set").rglob("*.png")]
+    lines = [f"{name},{name.split('/')[1]},{i % 2}" for i, name in enumerate(names)]
+    Path("my set/meta.csv").write_text("\n".join(["file,cell type,site", *lines]))
+    flags = "--epochs 1 --device cpu --label-column 'cell type'"
+    done = own(settings, "my set", FLAGS=flags, PRETRAINED="no_such_model")
+    assert "leaving out the pretrained baseline" in done.stderr and "minutes" in done.stderr
+    rows = read_csv("my runs/own/probe.csv")
+    expected = {("colour", "0", "0"), *(("frugal", "10", e) for e in "01"), ("frugal", "40", "1")}
+    assert {(row["method"], row["n"], row["epoch"]) for row in rows} == expected
+    assert {(row["shots"], row["test_images"]) for row in rows} == {("10", "40")}
+    log = read_csv("my runs/own/frugal_n40_seed42/log.csv")
+    assert not any(row["knn"] for row in log) and Path("my runs/own/curves.png").exists()
+    _, script, *words = shlex.split(
+        done.stdout.splitlines()[-1].replace("NEW_IMAGES", "'my set/test'")
+    )
+    run_script(ROOT / script, words)
+    assert len(read_csv("labels.csv")) == 40
+    assert "set OUT to another folder" in run_all(settings, "own", str(data / "val")).stderr
+
+
+@pytest.mark.slow
+def test_own_without_labels_exports_features_and_says_what_labels_would_add(settings, data):
+    assert "With no labels" in own(settings, str(data / "train/class0")).stdout
+    assert {"features.npz", "neighbours.png"} <= set(os.listdir("my runs/own"))
+
+
 STAND_IN = """
 import os, sys, time
 seed = sys.argv[sys.argv.index("--seed") + 1]
@@ -318,6 +359,27 @@ def test_a_signal_to_the_script_alone_stops_every_job(settings, calls, name, wor
     assert len(run_all(settings, "jobs", "overtraining").stdout.splitlines()) == 3
 
 
+def test_a_mark_counts_wherever_the_checkout_is_and_only_while_its_outputs_exist(settings):
+    def jobs(root):
+        command = ["bash", Path(root, "run_all.sh"), "jobs", "selection"]
+        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()
+
+    for name in ("run_all.sh", "barlow.py", "small_data_ssl"):
+        Path("moved").mkdir(exist_ok=True)
+        (shutil.copy if "." in name else shutil.copytree)(ROOT / name, Path("moved", name))
+    run, table = Path("my runs/barlow-two-monitors_n8_seed1"), Path("my runs/selection/probe.csv")
+    for delete in (table.unlink, run.rmdir):
+        (job,) = jobs(ROOT)
+        run.mkdir(exist_ok=True)
+        table.touch()
+        run_command(job.rpartition(" && ")[2])
+        assert not jobs("moved")
+        delete()
+    assert jobs(ROOT) == [job]
+
+
 def test_a_released_mark_still_counts_and_only_later_commands_remain(settings):
     """The first release named a mark for the cksum of the job's line, as bash's %q quotes it."""
     line = """
@@ -325,7 +387,7 @@ def test_a_released_mark_still_counts_and_only_later_commands_remain(settings):
         run="$OUT/barlow-two-monitors_n8_seed1"
         line="$(printf %q "$PYTHON")$(q "$0/barlow.py" --data "$DATA" --seed 1 --n 8)"
         line="$line$(q --save-every 0 --monitor "$VTAB") $FLAGS$(q --out "$run")"
-        mkdir -p "$OUT/selection/jobs"
+        mkdir -p "$OUT/selection/jobs" "$run"
         touch "$OUT/selection/jobs/${run##*/}.$(printf %s "$line" | cksum | cut -d' ' -f1).done"
     """
     settings["OUT"] = "my runs, (all)"

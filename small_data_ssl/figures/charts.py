@@ -10,13 +10,14 @@ from typing import Any
 
 from small_data_ssl.figures.points import TWIN, Panel, Point
 from small_data_ssl.figures.published import PUBLISHED
-from small_data_ssl.plumbing import InputError
+from small_data_ssl.plumbing import InputError, printable
 
 Curves = dict[str, dict[Any, list[Any]]]  # series -> x -> each seed's y
 PAPER = "published: "
 COLOURS = {"barlow": "C0", "moco": "C1", "dino": "C2", "mae": "C3", "ijepa": "C4", "frugal": "C5"}
 COLOURS |= {"simclr": "C6", "vicreg": "C8", "dinov2": "C9", "random": "grey", "pixels": "black"}
-SPARE_COLOURS = ("navy", "goldenrod", "teal", "crimson", "darkgreen", "magenta", "slateblue")
+COLOURS |= {"colour": "goldenrod"}
+SPARE_COLOURS = ("navy", "teal", "crimson", "darkgreen", "magenta", "slateblue")
 VARIANTS = (("-", "o"), ("-.", "s"), ((0, (1, 1)), "^"), ((0, (8, 2)), "v"), ("-", "x"))
 
 
@@ -96,6 +97,12 @@ def draw_series(
         axes.fill_between(xs, low, high, color=colour, alpha=0.2, linewidth=0)
 
 
+def as_typed(*texts: Any) -> None:
+    """matplotlib would take what stands between two dollar signs for a formula."""
+    for text in texts:
+        text.set(text=printable(text.get_text()), parse_math=False)
+
+
 def new_figure(width: float, height: float) -> Any:
     if not find_spec("matplotlib"):
         raise InputError("plot.py needs matplotlib: pip install matplotlib")
@@ -107,12 +114,12 @@ def new_figure(width: float, height: float) -> Any:
 def draw(panels: dict[Panel, Curves]) -> Any:
     across = 2 if len(panels) == 4 else min(3, len(panels))
     down = math.ceil(len(panels) / across)
-    figure = new_figure(*((7.5, 5.5) if len(panels) == 1 else (4.2 * across, 3.3 * down + 0.8)))
+    figure = new_figure(*((7.5, 5.5) if len(panels) == 1 else (4.2 * across, 3.3 * down + 1)))
     look = looks(panels)
     legend: dict[str, Any] = {}
     for i, (panel, curves) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(down, across, i, xlabel=panel.x_label, ylabel=panel.y_label)
-        axes.set_title(textwrap.fill(panel.title.replace("+", " +"), 44), fontsize=10)
+        as_typed(axes.set_title(textwrap.fill(panel.title.replace("+", " +"), 44), fontsize=10))
         for series, curve in curves.items():
             draw_series(axes, series, curve, *look[series])
         xs = {x for curve in curves.values() for x in curve if x is not None}
@@ -123,14 +130,17 @@ def draw(panels: dict[Panel, Curves]) -> Any:
             axes.minorticks_off()
         elif any(isinstance(x, str) for x in xs):
             axes.margins(x=0.15)
+            as_typed(*axes.get_xticklabels())
         else:
             axes.locator_params(axis="x", integer=True)
         # An untrained network's trace can be a hundred times the rest, as can one method's loss.
         if panel.y_label == "trace" or (panel.title == "loss" and axes.dataLim.ymin > 0):
             axes.set_yscale("log")
         axes.grid(alpha=0.25)
-        handles, labels = axes.get_legend_handles_labels()
-        legend |= dict(zip(labels, handles, strict=True))
+        legend |= {line.get_label(): line for line in axes.lines if line.get_label() in curves}
     columns = max(1, int(figure.get_figwidth() / (0.7 + 0.07 * max(map(len, legend)))))
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=columns, fontsize=9)
+    place = {"loc": "outside lower center", "ncols": columns, "fontsize": 9}
+    texts = figure.legend(legend.values(), ["name"] * len(legend), **place).get_texts()
+    for text, name in zip(texts, legend, strict=True):  # only now, or _name would be left out
+        text.set(text=name, parse_math=False)
     return figure

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import common
-from small_data_ssl.figures.charts import new_figure
+from small_data_ssl.figures.charts import as_typed, new_figure
 from small_data_ssl.images.store import Images
 from small_data_ssl.plumbing import InputError
 from small_data_ssl.scoring import methods
@@ -165,5 +165,5 @@ def draw(args: argparse.Namespace) -> Any:
             strip = F.pad(row, (0, row.shape[-1] // 16), value=1)
             axes.imshow(strip.permute(2, 0, 3, 1).flatten(1, 2).numpy(), interpolation="nearest")
             axes.set_ylabel(name.strip(), rotation=0, ha="right", va="center", fontsize=9)
-    figure.suptitle(caption, fontsize=10)
+    as_typed(figure.suptitle(caption, fontsize=10))
     return figure

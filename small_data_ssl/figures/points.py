@@ -4,16 +4,18 @@ A figure is a function that yields one Point for each seed's measurement.
 """
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from small_data_ssl.plumbing import InputError, number, read_csv
+from small_data_ssl.plumbing import InputError, note, number, read_csv, read_text
 from small_data_ssl.scoring import scores
 from small_data_ssl.scoring.scores import Row
 
-STAND_INS = ("random", "pixels")  # their scores are levels across a panel
+STAND_INS = ("random", "pixels", "colour", "timm")  # their scores are levels across a panel
+RUN = ("method", "n", "seed", "flags", "deficit")  # what makes two runs the same experiment
 TWIN = ", untrained"
 
 
@@ -36,14 +38,14 @@ class Results:
     def __init__(self, paths: list[Path], score: str) -> None:
         if missing := [path for path in paths if not path.exists()]:
             raise InputError(f"{missing[0]} does not exist")
-        paths, self.score = list(dict.fromkeys(paths)), score
-        self.runs = [read_run(path) for path in paths if path.is_dir()]
-        rows = [row for path in paths if not path.is_dir() for row in scores.read(path)]
+        paths, self.score = list({path.resolve(): path for path in paths}.values()), score
+        self.runs = one_for_each_seed([read_run(path) for path in paths if path.is_dir()])
+        rows = one_for_each_seed([row for p in paths if not p.is_dir() for row in read_scores(p)])
         # A bundle is shown by its means, where it has more than one task.
         bundles = {row.get("data") for row in rows if re.match(r"mean(_partial|$)", row["task"])}
         rows = [r for r in rows if r.get("data") not in bundles or r["task"].startswith("mean")]
-        self.random = [row for row in rows if row["method"] in STAND_INS]
-        self.rows = [row for row in rows if row["method"] not in STAND_INS]
+        self.random = [row for row in rows if is_stand_in(row)]
+        self.rows = [row for row in rows if not is_stand_in(row)]
         self.all = rows + self.runs
         self.cached: dict[tuple[object, ...], set[str]] = {}
 
@@ -66,11 +68,11 @@ class Results:
             own.append(f"--deficit {row['deficit']}")
         if but != "n" and len(self.varies(row, "method", "n")) > 1:
             own.append(f"n={row['n']}")
-        shape = ("arch", "image_size") if row["method"] in STAND_INS else ()
+        shape = ("arch", "image_size") if is_stand_in(row) else ()
         for column in ("pool", "data", *shape):
             if "task" in row and len(self.varies(row, "method", "task", "protocol", column)) > 1:
                 own.append(f"{column}={row[column]}")
-        return " ".join([row["method"], *own])
+        return " ".join([row["method"], *own, *filter(None, [row.get("apart")])])
 
     def accuracy(self, row: Row, x_label: str, x: float | str | None, series: str) -> Point:
         y_label = f"accuracy, {self.score} epoch (%)"
@@ -82,10 +84,44 @@ class Results:
             yield self.accuracy(row, x_label, None, self.series(row))
 
 
+def is_stand_in(row: Row) -> bool:
+    return row["method"].partition(":")[0] in STAND_INS
+
+
+def read_scores(path: Path) -> list[Row]:
+    """With one name in `data` for each set of images, however its path was typed."""
+    rows = scores.read(path)
+    names: dict[str, str] = {}
+    for row in (row for row in rows if row.get("data")):
+        typed, place = row["data"].rstrip("/\\") or "/", scores.location(row, "data", path)
+        if place and place not in names:
+            names[place] = row["data_path"] if typed in names.values() else typed
+        row["data"] = names.get(place, typed)
+    return rows
+
+
+def one_for_each_seed(rows: list[Row]) -> list[Row]:
+    """Only different seeds are averaged. Another run of the same seed gets a series of its own."""
+    groups: dict[tuple[str, ...], dict[str, Row]] = {}
+    for row in rows:
+        file = Path(row.get("checkpoint", ""))
+        place = str(row.get("folder") or os.path.normpath(file.parent))
+        same = (str(row.get(c) or "") for c in (RUN if "log" in row else scores.IDENTITY[1:]))
+        groups.setdefault((file.name, *same), {})[place] = row
+    for group in (group for group in groups.values() if len(group) > 1):
+        note(f"warning: {' and '.join(group)} have one seed twice, so they are not averaged")
+        for place, row in list(group.items())[1:]:
+            row["apart"] = f"({place})"
+    return [row for group in groups.values() for row in group.values()]
+
+
 def read_run(folder: Path) -> Row:
     if not (folder / "run.json").exists():
         raise InputError(f"{folder} is no run's folder: it has no run.json")
-    about = json.loads((folder / "run.json").read_text(encoding="utf-8"))
+    try:
+        about = json.loads(read_text(folder / "run.json"))
+    except ValueError as error:
+        raise InputError(f"{folder / 'run.json'} is damaged; repeat the run's command") from error
     log = read_csv(folder / "log.csv", ("step", "epoch", "phase"), "a run's log")
     return about["config"] | about | {"log": log, "folder": folder}
 
@@ -171,7 +207,7 @@ def learning_rate(results: Results) -> Iterator[Point]:
         earlier = [r for r in run["log"] if r["phase"] in ("warmup", "stable") and r["knn"]]
         if cooling and (knn := [r["knn"] for r in earlier if int(r["step"]) < cooling[0]]):
             panel = Panel("kNN at the selected checkpoint", x_label, "%")
-            yield Point(panel, series, run["lr"], float(knn[-1]))
+            yield Point(panel, series, run["lr"], number(knn[-1], str(run["folder"])))
             panel = Panel("effective rank at the budget's end", x_label, "")
             yield Point(panel, series, run["lr"], readings(run, "effective_rank")[-1][1])
 
@@ -212,7 +248,7 @@ def fisher(results: Results) -> Iterator[Point]:
             table = read_csv(run["folder"] / f"{name}.csv", ("epoch", "trace"), "a Fisher table")
             for row in table:
                 epoch, series = int(row["epoch"]), results.series(run)
-                points.append(Point(panel, series, epoch, float(row["trace"])))
+                points.append(Point(panel, series, epoch, number(row["trace"], str(run["folder"]))))
                 if name == "fisher" and row.get("closure") == "1":
                     closures.append((series, epoch))
     points += by_epoch(results)
@@ -260,6 +296,7 @@ def distillation(results: Results) -> Iterator[Point]:
 SPECTRUM = ("effective_rank", "participation_ratio", "top_eigenvalue_share")
 FIGURES: dict[str, Callable[[Results], Iterator[Point]]] = {
     "curves": by_size,
+    "verdict": by_size,  # with few-label scores, and sentences in place of the table
     "scores": before_and_after,
     "log": logs("loss", "knn", "effective_rank"),
     # The Barlow thesis

@@ -70,21 +70,32 @@ def has_checksum(path: Path, checksum: str) -> bool:
 
 
 def unzip(path: Path, into: Path) -> Path:
-    stat = path.stat()
-    folder = into / digest(str(path.resolve()), stat.st_size, stat.st_mtime_ns)
-    if not folder.exists():
+    """A changed zip replaces its old copy."""
+    stat, folder = path.stat(), into / digest(str(path.resolve()))
+    mark = folder / f".{digest(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, path.stem)}"
+    if not mark.exists():
         with locked(folder):
-            if not folder.exists():  # unless we waited for it
+            if not mark.exists():  # unless we waited for it
+                shutil.rmtree(folder, ignore_errors=True)
                 extract(path, folder)
+                mark.touch()
     return folder / path.stem
 
 
 def extract(path: Path, folder: Path) -> None:
     unfinished = folder.with_suffix(".partial")
+    shutil.rmtree(unfinished, ignore_errors=True)  # left by a kill
     try:
         with zipfile.ZipFile(path) as archive:
-            (unfinished / path.stem).mkdir(parents=True, exist_ok=True)
+            (unfinished / path.stem).mkdir(parents=True)
+            size = sum(member.file_size for member in archive.infolist())
+            if size > (free := shutil.disk_usage(unfinished).free):
+                raise InputError(
+                    f"{path} unzips to {size / 1e9:.3g} GB, and {folder.parent} has "
+                    f"{free / 1e9:.3g} GB free; give --cache a folder on another disk"
+                )
             for member in progress(archive.infolist(), f"unzipping {path.name}"):
+                member.filename = member.filename.replace("\\", "/")  # as Windows may write them
                 archive.extract(member, unfinished / path.stem)
         unfinished.rename(folder)
     except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:

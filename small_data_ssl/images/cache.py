@@ -2,43 +2,60 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
-from small_data_ssl.images.decoding import write_pixels
-from small_data_ssl.images.layouts import DECODED, Listing
-from small_data_ssl.images.store import Images
+from small_data_ssl.images.decoding import File, as_rgb, write_pixels
+from small_data_ssl.images.files import DECODED
+from small_data_ssl.images.layouts import Layout, Listing
+from small_data_ssl.images.store import AS_IS, UNLABELLED, Images, Reading
 from small_data_ssl.plumbing import InputError, atomic, digest, locked, note
+
+# Raise the number whenever the same file would give other pixels, or the report changes.
+DECODER = 2, bool(find_spec("imagecodecs"))
 
 
 def load_files(
-    root: Path, lister: Callable[[Path], Listing], size: int, cache: Path
+    root: Path, lister: Callable[[Path], Listing], size: int, cache: Path, how: Reading = AS_IS
 ) -> dict[str, Images]:
     listing = lister(root)
     names = [name for entries in listing.values() for name, _ in entries]
     if not names:
         raise InputError(f"{root} holds no images")
-    stats = [os.stat(path) if os.path.exists(path := f"{root}/{name}") else None for name in names]
-    version = [stat and (stat.st_size, stat.st_mtime_ns) for stat in stats]
-    return decode(root, version, listing, lambda name: Image.open(root / name), size, cache)
+    version = [stamp(os.path.join(root, name)) for name in names]
+    return decode(root, version, listing, root.joinpath, size, cache, how)
+
+
+def stamp(path: str | Path) -> tuple[int, int, int] | None:
+    """Changes when the file does, even if a copy kept its size and its time of modification."""
+    stat = os.stat(path) if os.path.exists(path) else None
+    return stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 def decode(
     source: Path,
     version: object,
     listing: Listing,
-    open_image: Callable[[str], Image.Image],
+    open_image: Callable[[str], File],
     size: int,
     cache: Path,
+    how: Reading = AS_IS,
 ) -> dict[str, Images]:
     """The listing's splits, memory-mapped from the cache. A new `version` rebuilds the cache."""
-    names = [name for entries in listing.values() for name, _ in entries]
-    family = f"{size}px-{digest(str(source))}"
-    pixels_path = cache / DECODED / f"{family}-{digest(names, version)}.uint8"
+    by_split = {split: [name for name, _ in entries] for split, entries in listing.items()}
+    names = [name for part in by_split.values() for name in part]
+    choices = [choice for choice in (how.bands, how.scales is not None) if choice]
+    family = f"{size}px-{digest(str(source), *choices)}"
+    pixels_path = (
+        cache / DECODED / f"{family}-{digest(by_split, version, how.scales, DECODER)}.uint8"
+    )
     report_path = pixels_path.with_suffix(".json")
     if not (report_path.exists() and pixels_path.exists()):
         with locked(pixels_path.with_name(family)):
@@ -46,23 +63,66 @@ def decode(
                 for old in pixels_path.parent.glob(f"{family}-*"):  # outdated, or left by a kill
                     old.unlink()
                 with atomic(report_path) as report_file, atomic(pixels_path) as pixels_file:
-                    report = write_pixels(pixels_file, names, open_image, size, source.name)
+                    report = write_pixels(pixels_file, names, open_image, size, source.name, how)
+                    report["repeated"] = repeated(by_split, report.pop("hashes"))
                     report_file.write_text(json.dumps(report))
-    report = json.loads(report_path.read_text())
-    skipped = report["skipped"]
-    for name, reason in skipped.items():
+    try:
+        report = json.loads(report_path.read_text())
+    except ValueError as error:
+        raise InputError(f"{report_path} is damaged; delete it, and run this again") from error
+    kept = {s: [e for e in listing[s] if e[0] not in report["skipped"]] for s in listing}
+    layout = listing if isinstance(listing, Layout) else Layout("a list", listing)
+    most = max(label for entries in listing.values() for _, label in entries)
+    layout.classes = layout.classes or [str(label) for label in range(most + 1)]
+    say_what_was_read(source, layout, kept, report)
+    if empty := [split for split in listing if listing[split] and not kept[split]]:
+        raise InputError(f"none of the {empty[0]} images of {source} could be read")
+    counts = list(map(len, kept.values()))
+    if pixels_path.stat().st_size != sum(counts) * 3 * size * size:
+        raise InputError(f"{pixels_path} is damaged; delete it, and run this again")
+    store = np.asarray(np.memmap(pixels_path, np.uint8, "r")).reshape(-1, 3, size, size)
+    about = (
+        layout.classes,
+        report["scales"],
+        partial(as_rgb, open_image, how.bands, report["scales"]),
+    )
+    splits = {}
+    for split, rows in zip(kept, torch.arange(len(store)).split(counts), strict=True):
+        if kept[split]:
+            paths, labels = zip(*kept[split], strict=True)
+            splits[split] = Images(
+                store, rows, torch.tensor(labels), np.array(paths, object), *about
+            )
+    return splits
+
+
+def repeated(by_split: dict[str, list[str]], hashes: dict[str, bytes]) -> dict[str, list[str]]:
+    """The evaluation images whose pixels are also a training image's."""
+    train = {hashes.get(name) for name in by_split.get("train", ())} - {None}
+    return {s: [n for n in by_split.get(s, ()) if hashes.get(n) in train] for s in ("val", "test")}
+
+
+def say_what_was_read(source: Path, layout: Layout, kept: Listing, report: dict[str, Any]) -> None:
+    counts = ", ".join(f"{len(entries)} {split}" for split, entries in kept.items())
+    note(f"{source.name}: read as {layout.kind}: {counts} images; {len(report['skipped'])} skipped")
+    for split, entries in kept.items():
+        sizes = Counter(label for _, label in entries)
+        unlabelled = sizes.pop(UNLABELLED, 0)
+        parts = [f"{layout.classes[label]} {sizes[label]}" for label in sorted(sizes)]
+        if len(parts) > 40:
+            parts[5:] = [f"and so on, with {min(sizes.values())} to {max(sizes.values())} each"]
+        said = [f"{len(sizes)} class{'es' if len(sizes) > 1 else ''} ({', '.join(parts)})"]
+        said = (said if sizes else []) + ([f"{unlabelled} unlabelled"] if unlabelled else [])
+        note(f"  {split}: {' and '.join(said)}")
+    for what, names in layout.left_out.items():
+        places = sorted({"".join(name.removeprefix("../").partition("/")[:2]) for name in names})
+        if names:
+            more = " and others" if len(places) > 5 else ""
+            note(f"  left out: {len(names)} {what} ({', '.join(places[:5])}{more})")
+    for name, reason in report["skipped"].items():
         note(f"warning: skipped {source / name}: {reason}")
     for remark, affected in report["remarks"].items():
         note(f"warning: {len(affected)} images, such as {source / affected[0]}, {remark}")
-    kept = {s: [entry for entry in listing[s] if entry[0] not in skipped] for s in listing}
-    if empty := [split for split in listing if listing[split] and not kept[split]]:
-        raise InputError(f"none of the {empty[0]} images of {source} could be read")
-    counts = ", ".join(f"{len(entries)} {split}" for split, entries in kept.items())
-    note(f"{source.name}: {counts} images; {len(skipped)} skipped")
-    store = np.asarray(np.memmap(pixels_path, np.uint8, "r")).reshape(-1, 3, size, size)
-    parts, splits = torch.arange(len(store)).split(list(map(len, kept.values()))), {}
-    for split, rows in zip(kept, parts, strict=True):
-        if kept[split]:
-            paths, labels = zip(*kept[split], strict=True)
-            splits[split] = Images(store, rows, torch.tensor(labels), np.array(paths, dtype=object))
-    return splits
+    for split, names in report["repeated"].items():
+        if names:
+            note(f"warning: {len(names)} {split} images, such as {names[0]}, are also in train")

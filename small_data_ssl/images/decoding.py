@@ -1,66 +1,159 @@
 """Image files of any mode and size -> squares of RGB bytes."""
 
+import errno
+import hashlib
 import os
 import re
 from collections.abc import Callable
+from importlib.util import find_spec
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from small_data_ssl.plumbing import progress
+from small_data_ssl.images import scales, tiffs
+from small_data_ssl.images.scales import Scale
+from small_data_ssl.images.store import AS_IS, Reading
+from small_data_ssl.plumbing import InputError, progress
+
+PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # colour profiles outgrow Pillow's 1 MB
+HIGH_BYTE = f"are 16-bit colour, and may be dark: reading their low byte needs {tiffs.EXTRA}"
+
+File = Path | Image.Image | np.ndarray
+Decoded = Image.Image | np.ndarray  # 8-bit RGB; or deeper, (height, width, 1 or 3)
 
 
 def write_pixels(
-    path: Path, names: list[str], open_image: Callable[[str], Image.Image], size: int, title: str
+    path: Path,
+    names: list[str],
+    open_image: Callable[[str], File],
+    size: int,
+    title: str,
+    how: Reading = AS_IS,
 ) -> dict[str, Any]:
     """Write each readable image as 3 x size x size bytes, and report on those with a problem."""
     skipped: dict[str, str] = {}
     remarks: dict[str, list[str]] = {}
-    deep: dict[str, list[tuple[int, str]]] = {}  # by kind of number: offset in the file, and name
-    ranges: dict[str, tuple[float, float]] = {}
+    deep: dict[str, list[tuple[int, str, scales.Extent]]] = {}  # by kind, with offset and name
+    hashes, used = {}, dict(how.scales or {})
 
-    def read(name: str) -> tuple[np.ndarray, str, str] | Exception:
+    def first_look(name: str) -> tuple[np.ndarray, str, str, Any] | str:
         try:
-            with open_image(name) as image:
-                return fit(image, size)
-        except Exception as error:  # a damaged file can make Pillow raise almost anything
-            return error
+            image, remark = read(open_image(name), how.bands, name)
+            if isinstance(image, Image.Image):
+                return square(image, size), remark, "8-bit", None
+            small = scales.resized(scales.as_floats(image), size)
+            return small, remark, kind_of(image), scales.extent(image, small)
+        except Exception as error:  # a damaged file can make a decoder raise almost anything
+            is_the_files = getattr(error, "errno", None) in (None, errno.ENOENT, errno.EINVAL)
+            if isinstance(error, InputError | MemoryError) or not is_the_files:
+                raise
+            return str(error)
 
     with open(path, "wb") as file, ThreadPool() as pool:
-        results = progress(pool.imap(read, names, 32), f"decoding {title}", total=len(names))
+        results = progress(pool.imap(first_look, names, 32), f"decoding {title}", total=len(names))
         for result, name in zip(results, names, strict=True):
-            if isinstance(result, Exception):
-                skipped[name] = str(result)
+            if isinstance(result, str):
+                skipped[name] = result
                 continue
-            pixels, kind, remark = result
+            pixels, remark, kind, extent = result
+            hashes[name] = hashlib.sha256(pixels.tobytes()).digest()
             if remark:
                 remarks.setdefault(remark, []).append(name)
-            if kind == "8-bit":
-                file.write(pixels.tobytes())
-                continue
-            deep.setdefault(kind, []).append((file.tell(), name))
-            low, high = ranges.get(kind, (np.inf, -np.inf))
-            finite = pixels[np.isfinite(pixels)]
-            ranges[kind] = float(finite.min(initial=low)), float(finite.max(initial=high))
-            file.write(bytes(3 * size * size))
-        # Deep grey images wait until their range is known. Scaling each one by its own range
-        # would erase the differences in brightness between them.
-        for kind, (low, high) in ranges.items():
-            remark = f"are {kind} grey: {low:g} became black and {high:g} white"
-            remarks[remark] = [name for _, name in deep[kind]]
-            for offset, name in progress(deep[kind], f"scaling {title}"):
-                with open_image(name) as image:
-                    grey = (fit(image, size)[0] - low) / (high - low or 1)
+            if extent:  # it waits until the source's scale is known
+                deep.setdefault(kind, []).append((file.tell(), name, extent))
+            file.write(bytes(3 * size * size) if extent else pixels.tobytes())
+        for kind, waiting in deep.items():
+            scale = Scale(*used.setdefault(kind, scales.choose([e for _, _, e in waiting])))
+            remark = (
+                f"are {kind}: {scale.low:g} became black and {scale.high:g} white ({scale.how})"
+            )
+            remarks[remark] = [name for _, name, _ in waiting]
+            for offset, name, _ in progress(waiting, f"scaling {title}"):
                 file.seek(offset)
-                file.write(
-                    3 * (255 * np.nan_to_num(grey).clip(0, 1)).round().astype("u1").tobytes()
-                )
+                file.write(square(as_rgb(open_image, how.bands, used, name, size), size).tobytes())
         file.flush()
         os.fsync(file.fileno())
-    return {"skipped": skipped, "remarks": remarks}
+    return {"skipped": skipped, "remarks": remarks, "scales": used, "hashes": hashes}
+
+
+def as_rgb(
+    open_image: Callable[[str], File],
+    bands: str | None,
+    known: dict[str, Scale],
+    name: str,
+    size: int | None = None,
+) -> Image.Image:
+    image, _ = read(open_image(name), bands, name)
+    if isinstance(image, Image.Image):
+        return image
+    return scales.to_bytes(image, known[kind_of(image)], size)
+
+
+def square(image: Image.Image, size: int) -> np.ndarray:
+    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR)).transpose(2, 0, 1)
+
+
+def kind_of(pixels: np.ndarray) -> str:
+    return "floating-point" if pixels.dtype.kind == "f" else "whole numbers beyond a byte"
+
+
+def read(file: File, bands: str | None, name: str) -> tuple[Decoded, str]:
+    """An image, upright, and what was lost of it."""
+    if isinstance(file, np.ndarray):
+        return pick_bands(file, bands, name), ""
+    try:
+        with Image.open(file) if isinstance(file, Path) else file as image:
+            if not isinstance(file, Path):
+                return from_pillow(image, bands, name)
+            if image.format == "PNG" and re.search("RGBA?;16", str(vars(image)["tile"])):
+                if not find_spec("imagecodecs"):
+                    return from_pillow(image, bands, name)[0], HIGH_BYTE
+                from imagecodecs import png_decode
+
+                pixels = png_decode(file.read_bytes())
+                if bands or (pixels[..., 3:] == 2**16 - 1).all():  # or it is laid on white
+                    return pick_bands(pixels, bands or "0,1,2", name), ""
+            if image.format != "TIFF" or tiffs.is_for_pillow(image, bool(bands)):
+                return from_pillow(image, bands, name)
+    except UnidentifiedImageError:
+        if not (isinstance(file, Path) and tiffs.is_tiff(file)):
+            raise
+    pixels, remark = tiffs.read_tiff(file, bool(bands))
+    return pick_bands(pixels, bands, name), remark
+
+
+def from_pillow(image: Image.Image, bands: str | None, name: str) -> tuple[Decoded, str]:
+    has_frames = getattr(image, "is_animated", False) and image.format != "MPO"  # a camera's JPEG
+    remark, is_tiff = tiffs.FRAMES if has_frames else "", image.format == "TIFF"
+    image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF" or (bands and image.mode in ("RGB", "RGBA", "LA", "CMYK")):
+        return pick_bands(np.asarray(image), bands, name), remark
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        if is_tiff and np.asarray(image)[..., 3].min() < 255:
+            remark = "have an alpha band and are laid on white; if it is data, give --bands 0,1,2"
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    image = image.convert("RGB")
+    return pick_bands(np.asarray(image), bands, name) if bands else image, remark
+
+
+def pick_bands(pixels: np.ndarray, bands: str | None, name: str) -> Decoded:
+    pixels = pixels.reshape(*pixels.shape[:2], -1)
+    count = pixels.shape[2]
+    chosen = [int(band) for band in bands.split(",")] if bands else list(range(count))
+    if len(chosen) not in (1, 3) or max(chosen) >= count:
+        raise InputError(
+            f"{name} has {count} bands; say which are red, green and blue with --bands, "
+            f"such as {min(2, count - 1)},{min(1, count - 1)},0. They count from 0"
+        )
+    pixels = pixels[..., chosen]
+    if pixels.dtype not in (np.uint8, bool):
+        return pixels
+    pixels = np.ma.filled(pixels, 0) * np.uint8(255 if pixels.dtype == bool else 1)
+    return Image.fromarray(pixels.repeat(3 // len(chosen), axis=2))
 
 
 def fit(image: Image.Image, size: int) -> tuple[np.ndarray, str, str]:
@@ -68,19 +161,7 @@ def fit(image: Image.Image, size: int) -> tuple[np.ndarray, str, str]:
 
     The array is (3, S, S) uint8, or (S, S) float for grey images of more than 8 bits.
     """
-    kind = {"I": "16- or 32-bit", "F": "floating-point"}.get(image.mode.split(";")[0], "8-bit")
-    remark = ""
-    if kind == "8-bit" and re.search(";16[BLN]", str(getattr(image, "tile", ""))):
-        remark = "are 16-bit colour, of which Pillow reads only the high byte, so they may be dark"
-    elif getattr(image, "is_animated", False) and image.format != "MPO":  # MPO: a camera's JPEG
-        remark = "have several frames, of which only the first is used"
-    image = ImageOps.exif_transpose(image)
-    if kind != "8-bit":
-        image = Image.fromarray(np.asarray(image, dtype=np.float32))
-    elif image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-    else:
-        image = image.convert("RGB")
-    pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
-    return pixels.transpose(2, 0, 1) if kind == "8-bit" else pixels, kind, remark
+    upright, remark = from_pillow(image, None, "the image")
+    if isinstance(upright, Image.Image):
+        return square(upright, size), "8-bit", remark
+    return scales.resized(scales.as_floats(upright), size)[..., 0], kind_of(upright), remark

@@ -1,129 +1,189 @@
-"""Which files of a folder are images, and the split and label of each. See docs/data.md."""
+"""Any folder -> the split and the class of each image. docs/data.md states the rules."""
 
 import os
 import re
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from small_data_ssl.images.files import all_files, files_in, is_image, subfolders
+from small_data_ssl.images.labels import TABLES, Column, Finder, Sheet
+from small_data_ssl.images.masks import find_masks
+from small_data_ssl.images.splits import Folder, are_numbered, folder_classes, folder_splits
 from small_data_ssl.images.store import UNLABELLED
-from small_data_ssl.plumbing import InputError, note
+from small_data_ssl.plumbing import InputError, note, read_table
 
 Listing = dict[str, list[tuple[str, int]]]  # split -> (name, label) of each image
-DECODED, UNZIPPED = "cache-decoded", "cache-unzipped"  # never data, even if the cache is among it
-SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm"}
-SUFFIXES |= {".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
-SPLIT_FOLDERS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLIT_FOLDERS |= {"val": "val", "valid": "val", "validation": "val"}
-VTAB_LISTS = {"train": "train800", "val": "val200", "trainval": "train800val200", "test": "test"}
+
+
+class Layout(Listing):
+    """A listing, with what there is to say about it."""
+
+    def __init__(self, kind: str, listing: Listing, classes: Sequence[str] = ()) -> None:
+        super().__init__(listing)
+        self.kind, self.classes = kind, classes
+        self.left_out: dict[str, list[str]] = {}  # what they are -> files
 
 
 def unwrap(folder: Path, classes: Collection[str] = ()) -> Path:
     """Go down through folders that only hold one other folder, unless that is a known class."""
     while len(inside := subfolders(folder)) == 1 and inside[0].name not in classes:
-        files = (file for file in folder.iterdir() if is_visible(file.name))
-        if is_vtab_task(folder) or any(file.suffix.lower() in SUFFIXES for file in files):
+        if is_vtab_task(folder) or any(map(is_image, files_in(folder))):
             break
         folder = inside[0]
     return folder
-
-
-def is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", DECODED, UNZIPPED)
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if is_visible(path.name) and path.is_dir())
-
-
-def image_files(folder: Path, quiet: bool = False) -> list[str]:
-    """The sorted paths, relative to `folder`, of all images below it."""
-
-    def refuse(error: OSError) -> None:
-        raise error  # os.walk would pass over a folder that it cannot read
-
-    images: list[str] = []
-    others: list[str] = []
-    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = filter(is_visible, folders)
-        prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
-        for file in filter(is_visible, files):
-            is_image = os.path.splitext(file)[1].lower() in SUFFIXES
-            (images if is_image else others).append(prefix + file)
-    if others and not quiet:
-        note(f"{folder}: ignoring {len(others)} files with no image suffix, such as {min(others)}")
-    return sorted(images)
-
-
-def list_folder(root: Path) -> Listing:
-    """Class folders or loose images, either in `root` or in its train/, val/ and test/."""
-    splits = {SPLIT_FOLDERS.get(folder.name.lower()): folder for folder in subfolders(root)}
-    if "train" in splits and splits.keys() & {"val", "test"}:  # alone, train/ may be a class
-        folders = {split: folder for split, folder in splits.items() if split}
-        for unused in sorted(set(subfolders(root)) - set(folders.values())):
-            note(f"{root}: ignoring {unused.name}/, which is not one of the splits")
-    else:
-        folders = {"train": root}
-    classes = [folder.name for folder in subfolders(unwrap(folders["train"]))]
-    folders = {split: unwrap(folder, classes) for split, folder in folders.items()}
-    files = {split: image_files(folder) for split, folder in folders.items()}
-    found = {s: {name.split("/")[0] for name in files[s] if "/" in name} for s in files}
-    if len(found["train"]) < 2:  # one folder, such as images/, is no labelling
-        found = {split: set() for split in found}
-    label = {name: i for i, name in enumerate(sorted(set().union(*found.values())))}
-    listing = {}
-    for split, folder in folders.items():
-        if unseen := found[split] - found["train"]:
-            note(f"warning: {folder} has classes with no training images: {sorted(unseen)}")
-        if found[split] and (loose := sum("/" not in name for name in files[split])):
-            note(f"{folder}: {loose} images outside the class folders count as unlabelled")
-        prefix = "".join(f"{part}/" for part in folder.relative_to(root).parts)
-        listing[split] = [
-            (prefix + f, label.get(f.split("/")[0], UNLABELLED)) for f in files[split]
-        ]
-    return listing
-
-
-def list_tiny_imagenet(root: Path) -> Listing:
-    """Classes are in sorted order, validation images in the annotations'. test/ has no labels."""
-    label = {folder.name: i for i, folder in enumerate(subfolders(root / "train"))}
-    train = [f for f in image_files(root / "train", quiet=True) if "/" in f]
-    # Many users have moved the validation images into class folders, so find them by name.
-    moved = {name.split("/")[-1]: name for name in image_files(root / "val", quiet=True)}
-    val = []
-    for where, line in read_lines(root / "val/val_annotations.txt"):
-        name, wnid, *_ = *line.split(), ""
-        if wnid not in label:
-            raise InputError(f"{where}: the class '{wnid}' has no folder in {root / 'train'}")
-        val.append((f"val/{moved.get(name, f'images/{name}')}", label[wnid]))
-    return {"train": [(f"train/{f}", label[f.split("/")[0]]) for f in train], "val": val}
 
 
 def is_vtab_task(folder: Path) -> bool:
     return any((folder / f"{name}.txt").exists() for name in ("train800", "train800val200"))
 
 
-def vtab_tasks(root: Path) -> list[Path]:
-    return [root] if is_vtab_task(root) else list(filter(is_vtab_task, subfolders(root)))
+def image_files(folder: Path, quiet: bool = False) -> list[str]:
+    """The sorted paths, relative to `folder`, of all images below it."""
+    files = all_files(folder)
+    if not quiet and (others := [name for name in files if not is_image(name)]):
+        note(f"{folder}: ignoring {len(others)} files with no image suffix, such as {others[0]}")
+    return list(filter(is_image, files))
 
 
-def list_vtab(task: Path) -> Listing:
-    listing: Listing = {}
-    for split, name in VTAB_LISTS.items():
-        listing[split] = []
-        for where, line in read_lines(task / f"{name}.txt"):
-            match = re.fullmatch(r"(.+?)\s+([0-9]+)", line)
-            if not match:
-                raise InputError(f"{where}: expected a path, a space and a class number: {line!r}")
-            listing[split].append((match[1].replace("\\", "/"), int(match[2])))
-        if not listing[split]:
-            raise InputError(f"{task / name}.txt lists no images")
-    return listing
+def list_folder(
+    root: Path, column: str | None = None, table: str | None = None, above: Sequence[str] = ()
+) -> Layout:
+    """`column` is --label-column, `table` is given as the source, and `above` lie in wrappers."""
+    files = [*above, *all_files(root)]
+    images = [name for name in files if is_image(name)]
+    masks = find_masks(root, images)
+    images = [name for name in images if name not in masks] + named_outside(root, table)
+    parent = {name: tuple(name.split("/")[:-1]) for name in images}
+    places = folder_splits(set(parent.values()))
+    splits = {name: places[parent[name]][0] for name in images}
+    has_train_folder = "train" in splits.values()
+
+    sheets = read_sheets(root, files, splits, table, is_needed=bool(column))
+    for sheet in sorted(sheets, key=lambda sheet: sheet.is_submission):
+        for image, row in sheet.rows:
+            if splits[image] == "" or (splits[image] == "train" and not sheet.is_submission):
+                splits[image] = sheet.split_in(row) or splits[image]
+    listed = {image for sheet in sheets if sheet.name == table for image, _ in sheet.rows}
+    is_strict = bool(table) or has_train_folder
+    evaluation = "test" if "val" in splits.values() else "val"
+    for name, split in splits.items():
+        if table and split in ("", "train") and name not in listed:
+            splits[name] = ""
+        elif split == "eval" or (not split and (name in listed or not is_strict)):
+            splits[name] = evaluation if split else "train"
+
+    folders = {name: places[parent[name]][1] for name in images if splits[name]}
+    labels, kind = find_labels(root, splits, folders, sheets, column, table)
+    layout = arrange(root, kind, splits, labels)
+    used = {sheet.name for sheet in sheets}
+    layout.left_out = {
+        "masks": sorted(masks),
+        "images with no row" if table else "images outside the splits": [
+            name for name in images if not splits[name]
+        ],
+        "files that are no images": [n for n in files if not is_image(n) and n not in used],
+    }
+    return layout
 
 
-def read_lines(path: Path) -> list[tuple[str, str]]:
-    """Each line that is not blank, after its place for error messages."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    return [(f"{path}, line {i}", line.strip()) for i, line in enumerate(lines, 1) if line.strip()]
+def named_outside(root: Path, table: str | None) -> list[str]:
+    """A table that is the source may also give paths that leave its folder."""
+    cells = (
+        (c.strip() for row in read_table(root / table).rows.values() for c in row) if table else ()
+    )
+    paths = {os.path.normpath(root / c.replace("\\", "/")) for c in cells if is_image(c)}
+    outside = (path for path in paths if not path.startswith(f"{root}{os.sep}"))
+    return sorted(Path(os.path.relpath(p, root)).as_posix() for p in outside if os.path.isfile(p))
+
+
+def read_sheets(
+    root: Path, files: list[str], splits: dict[str, str], table: str | None, is_needed: bool
+) -> list[Sheet]:
+    """The tables that name these images. One that does not is passed over, and the cause said."""
+    stems = {name.rpartition(".")[0].rpartition("/")[2] for name in splits}
+    names = [name for name in files if name.lower().endswith(TABLES) or name == table]
+    names = [name for name in names if Path(name).stem not in stems or name == table]
+    find, sheets, errors = Finder(splits if names else ()), [], []
+    for name in names:
+        try:
+            sheets.append(Sheet(root, name, find, splits))
+        except InputError as error:
+            if name == table:
+                raise
+            errors.append(error)
+    if errors and is_needed and not sheets:
+        raise errors[0]
+    for cause in errors[:3]:
+        note(f"warning: not using a table: {cause}")
+    for sheet in (sheet for sheet in sheets if sheet.strays):
+        note(f"{sheet.path}: {len(sheet.strays)} rows have no image, such as '{sheet.strays[0]}'")
+    return sheets
+
+
+def find_labels(
+    root: Path,
+    splits: dict[str, str],
+    folders: dict[str, Folder],
+    sheets: list[Sheet],
+    column: str | None,
+    table: str | None,
+) -> tuple[Column, str]:
+    """Each image's class, and the layout's name. Class folders come before tables."""
+    if column == "none":
+        return {}, "images without labels"
+    labels: Column = {}
+    level = re.fullmatch("folder([1-9])", column or "")
+    if level or not (table or (column and sheets)):
+        by_split = defaultdict(set)
+        for name, folder in folders.items():
+            by_split[splits[name]].add(folder)
+        found = folder_classes(root, by_split, int(level[1]) if level else None)
+        labels = {n: found[splits[n], f] for n, f in folders.items() if (splits[n], f) in found}
+    if column and not (labels or sheets) or level and not labels:
+        raise InputError(f"{root} has no table or folders for --label-column {column}")
+    if column and not (level or sheets):
+        note(f"warning: {root} has no table, so --label-column is not used")
+    classes, kind = set(labels.values()), "class folders" if labels else "images without labels"
+    sheets = [sheet for sheet in sheets if not level and table in (None, sheet.name)]
+    for sheet in sheets:
+        if classes and all(image in labels for image, _ in sheet.rows):
+            if rival := sheet.contradicts(labels, are_numbered(classes)):
+                raise InputError(
+                    f"the classes of {root} could be its folders or a column of {sheet.name}; "
+                    f"choose with --label-column folder1 or --label-column {rival}"
+                )
+            note(f"{sheet.path}: the folders give the classes; --label-column would take a column")
+        elif more := sheet.labels(column, classes):
+            for image in (image for image in more if labels.get(image, more[image]) != more[image]):
+                if not classes:
+                    raise InputError(f"{sheet.path} and another table disagree about {image}")
+            labels, kind = (
+                more | labels,
+                "class folders and a table" if classes else "a label table",
+            )
+        else:
+            note(f"{sheet.path}: it gives no labels; its columns are {', '.join(sheet.header)}")
+    if column and sheets and not labels:
+        has = ", ".join(sheets[0].header)
+        raise InputError(f"{sheets[0].path} has no labels under '{column}'; its columns are {has}")
+    listed = {image for sheet in sheets for image, _ in sheet.rows}
+    if sheets and (rowless := [name for name in folders if name not in listed]):
+        note(f"{root}: {len(rowless)} images have no row, such as {rowless[0]}")
+    return labels, kind
+
+
+def arrange(root: Path, kind: str, splits: dict[str, str], labels: Column) -> Layout:
+    """Classes are numbered in sorted order. unlabeled/ follows the training images."""
+    labels = {name: c for name, c in labels.items() if splits[name] not in ("", "unlabelled")}
+    classes = sorted(set(labels.values()))
+    if "folders" not in kind and all(name.isdecimal() for name in classes):
+        classes.sort(key=int)
+    if unseen := set(classes) - {c for name, c in labels.items() if splits[name] == "train"}:
+        note(f"warning: {root} has classes with no training images: {sorted(unseen)}")
+    number = {name: i for i, name in enumerate(classes)}
+    listing: Listing = defaultdict(list)
+    for name in sorted(filter(splits.get, splits), key=lambda name: splits[name] == "unlabelled"):
+        split = "train" if splits[name] == "unlabelled" else splits[name]
+        listing[split].append((name, number.get(labels.get(name, ""), UNLABELLED)))
+    return Layout(kind + (", in splits" if len(listing) > 1 else ""), listing, classes)

@@ -2,39 +2,59 @@
 
 import os
 import pickle
+import re
 import tarfile
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from PIL import Image
+import torch
 
-from small_data_ssl.images import layouts
+from small_data_ssl.images import bundles
 from small_data_ssl.images.archives import DOWNLOADS, download, unzip
-from small_data_ssl.images.cache import decode, load_files
-from small_data_ssl.images.layouts import UNZIPPED, Listing, unwrap, vtab_tasks
+from small_data_ssl.images.bundles import vtab_tasks
+from small_data_ssl.images.cache import decode, load_files, stamp
+from small_data_ssl.images.files import UNZIPPED, files_in
+from small_data_ssl.images.labels import TABLES
+from small_data_ssl.images.layouts import Layout, image_files, list_folder, unwrap
 from small_data_ssl.images.shapes import draw_shapes
-from small_data_ssl.images.store import Images, halves, hold_out
+from small_data_ssl.images.store import AS_IS, UNLABELLED, Images, Reading, halves, hold_out
 from small_data_ssl.plumbing import InputError
 
 SHAPES = {"train": 4000, "val": 1000, "test": 1000}
+NAMED = ("shapes", *DOWNLOADS)
+CIFAR_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
 
 
-def for_pretraining(source: str, size: int, cache: str) -> tuple[Images, Images]:
-    """The images to train on, and labelled ones to monitor with, which may be none."""
-    tasks = find_tasks(source, size, Path(cache))
+def one_task(source: str, size: int, cache: str, how: Reading = AS_IS) -> dict[str, Images]:
+    tasks = find_tasks(source, size, Path(cache), how)
     if len(tasks) > 1:
         raise InputError(f"{source} holds {len(tasks)} tasks; give the folder of one of them")
-    splits = next(iter(tasks.values()))()
+    return next(iter(tasks.values()))()
+
+
+def for_pretraining(
+    source: str, size: int, cache: str, how: Reading = AS_IS
+) -> tuple[Images, Images]:
+    """The images to train on, and labelled ones to monitor with, which may be none."""
+    return pretraining_split(one_task(source, size, cache, how), source)
+
+
+def pretraining_split(splits: dict[str, Images], source: str) -> tuple[Images, Images]:
     train = need(splits, "train", source)
+    if len(train.labelled().labels.unique()) == 1:  # one class gives kNN nothing to tell apart
+        return hold_out(replace(train, labels=torch.full_like(train.labels, UNLABELLED)))
     if "val" in splits and len(splits["val"].labelled()):
         return train, splits["val"].labelled()
     return hold_out(train)  # never `test`: the monitor chooses the checkpoint
 
 
-def for_monitor(source: str, size: int, cache: str) -> Iterator[tuple[Images, Images]]:
+def for_monitor(
+    source: str, size: int, cache: str, how: Reading = AS_IS
+) -> Iterator[tuple[Images, Images]]:
     """Reference and query images of each task. Neither comes from a test split."""
-    for name, load in find_tasks(source, size, Path(cache)).items():
+    for name, load in find_tasks(source, size, Path(cache), how).items():
         splits = load()
         train = need(splits, "train", name).labelled()
         reference, queries = (train, splits["val"]) if "trainval" in splits else halves(train)
@@ -44,36 +64,58 @@ def for_monitor(source: str, size: int, cache: str) -> Iterator[tuple[Images, Im
 
 
 def for_probe(
-    source: str, size: int, cache: str, only: Collection[str] = ()
+    source: str, size: int, cache: str, only: Collection[str] = (), how: Reading = AS_IS
 ) -> Iterator[tuple[str, Images, Images]]:
     """The name, training images and test images of each task, decoded one task at a time."""
-    tasks = find_tasks(source, size, Path(cache))
+    tasks = find_tasks(source, size, Path(cache), how)
     if unknown := [name for name in only if name not in tasks]:
         raise InputError(f"{source} has no task '{unknown[0]}', only {', '.join(tasks)}")
     for name in dict.fromkeys(only or tasks):
-        splits = {split: images.labelled() for split, images in tasks[name]().items()}
-        train = need(splits, "trainval" if "trainval" in splits else "train", name)
-        if not len(train):
-            raise InputError(f"{name} has no labels; a probe needs two or more class folders")
-        test = splits.get("test") or splits.get("val")
-        train, test = (train, test) if test else hold_out(train)
-        if not len(test):
-            raise InputError(
-                f"{name} needs test/ or val/, or five images in a class to hold one out"
-            )
-        yield name, train, test
+        yield name, *probing_split(tasks[name](), name)
 
 
-def for_export(source: str, size: int, cache: str) -> Iterator[tuple[str, str, Images]]:
+def labelled_train(splits: dict[str, Images], name: str) -> Images:
+    train = need(splits, "trainval" if "trainval" in splits else "train", name).labelled()
+    if not len(train):
+        raise InputError(f"{name} has no labels; a probe needs class folders or a label table")
+    if len(train.labels.unique()) == 1:
+        only = train.classes[int(train.labels[0])]
+        raise InputError(f"{name}: train has only one class, {only}; a probe needs two or more")
+    return train
+
+
+def probing_split(splits: dict[str, Images], name: str) -> tuple[Images, Images]:
+    train = labelled_train(splits, name)
+    held = [splits[split].labelled() for split in ("test", "val") if split in splits]
+    train, test = (train, next(filter(None, held))) if any(held) else hold_out(train)
+    if not len(test):
+        raise InputError(f"{name} needs test/ or val/, or five images in a class to hold one out")
+    return train, test
+
+
+def for_export(
+    source: str, size: int, cache: str, how: Reading = AS_IS
+) -> Iterator[tuple[str, str, Images]]:
     """The task, the split and the images of everything in a source, labelled or not, once each."""
-    for name, load in find_tasks(source, size, Path(cache)).items():
+    for name, load in find_tasks(source, size, Path(cache), how).items():
         yield from ((name, s, images) for s, images in load().items() if s != "trainval")
 
 
+def for_prediction(folder: Path, size: int, cache: str, how: Reading) -> Images:
+    """Every image below a folder, whatever its layout."""
+
+    def everything(root: Path) -> Layout:
+        return Layout("images to label", {"new": [(n, UNLABELLED) for n in image_files(root)]})
+
+    if not folder.is_dir():
+        raise InputError(f"--predict takes a folder of images, which {folder} is not")
+    return load_files(Path(os.path.abspath(folder)), everything, size, Path(cache), how)["new"]
+
+
 def is_vtab(source: str, cache: str) -> bool:
-    if source in ("shapes", *DOWNLOADS):
+    if source in NAMED:
         return source == "vtab"
-    return bool(vtab_tasks(locate(source, Path(cache))))
+    return (root := locate(source, Path(cache))).is_dir() and bool(vtab_tasks(root))
 
 
 def need(splits: dict[str, Images], split: str, source: str) -> Images:
@@ -82,31 +124,58 @@ def need(splits: dict[str, Images], split: str, source: str) -> Images:
     return splits[split]
 
 
-def find_tasks(source: str, size: int, cache: Path) -> dict[str, Callable[[], dict[str, Images]]]:
+def find_tasks(
+    source: str, size: int, cache: Path, how: Reading = AS_IS
+) -> dict[str, Callable[[], dict[str, Images]]]:
     """For each task of a source, a function that loads its splits. Only VTAB has several."""
+    if how.bands and not re.fullmatch(r" *\d+( *, *\d+ *, *\d+)? *", how.bands):
+        raise InputError(f"--bands takes three numbers, such as 3,2,1, or one, not '{how.bands}'")
     if source == "shapes":
         return {source: partial(load_shapes, size, cache)}
     if source == "cifar10":
         return {source: partial(load_cifar10, size, cache)}
-    root = locate(source, cache)
+    how = AS_IS if source in NAMED else how
+    outer = as_given(source, cache)
+    if outer.suffix.lower() == ".npz" and outer.is_file():
+        return {outer.stem: partial(load_arrays, outer, size, cache, how)}
+    load = partial(load_files, size=size, cache=cache, how=how)
+    if outer.is_file():
+        by_table = partial(list_folder, column=how.label_column, table=outer.name)
+        return {outer.parent.name: partial(load, outer.parent, by_table)}
+    root = unwrap(outer)
     if tasks := vtab_tasks(root):
-        return {t.name: partial(load_files, t, layouts.list_vtab, size, cache) for t in tasks}
-    is_tiny_imagenet = (root / "val/val_annotations.txt").exists()
-    lister = layouts.list_tiny_imagenet if is_tiny_imagenet else layouts.list_folder
-    return {root.name: partial(load_files, root, lister, size, cache)}
+        return {task.name: partial(load, task, bundles.list_vtab) for task in tasks}
+    if (root / "val/val_annotations.txt").exists():
+        return {root.name: partial(load, root, bundles.list_tiny_imagenet)}
+    wrappers = list(root.parents)[: len(root.parts) - len(outer.parts)]
+    above = ["../" * up + name for up, w in enumerate(wrappers, 1) for name in sorted(files_in(w))]
+    lister = partial(list_folder, column=how.label_column, above=above)
+    return {root.name: partial(load, root, lister)}
+
+
+def as_given(source: str, cache: Path) -> Path:
+    """The source's folder, table or .npz, downloaded and unzipped."""
+    path = download(source, cache) if source in DOWNLOADS else Path(source).expanduser()
+    if not source or not path.exists():
+        raise InputError(f"{source} does not exist, nor is it {', '.join(NAMED)}")
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{source} is a workbook; save its table as CSV UTF-8")
+    is_open = path.is_dir() or path.suffix.lower() in (*TABLES, ".txt", ".npz")
+    return Path(os.path.abspath(path if is_open else unzip(path, cache / UNZIPPED)))
 
 
 def locate(source: str, cache: Path) -> Path:
-    """The source's folder: downloaded, unzipped, and inside any folders that only wrap it."""
-    path = download(source, cache) if source in DOWNLOADS else Path(source).expanduser()
-    if not source or not path.exists():
-        raise InputError(f"{source} does not exist, nor is it shapes, {', '.join(DOWNLOADS)}")
-    return unwrap(Path(os.path.abspath(path if path.is_dir() else unzip(path, cache / UNZIPPED))))
+    """The same, inside any folders that only wrap it."""
+    return unwrap(path) if (path := as_given(source, cache)).is_dir() else path
+
+
+def load_arrays(path: Path, size: int, cache: Path, how: Reading) -> dict[str, Images]:
+    return decode(path, stamp(path), *bundles.list_arrays(path), size, cache, how)
 
 
 def load_cifar10(size: int, cache: Path) -> dict[str, Images]:
     arrays = {}
-    listing: Listing = {"train": [], "test": []}
+    listing = Layout("CIFAR-10", {"train": [], "test": []}, CIFAR_CLASSES)
     with tarfile.open(download("cifar10", cache)) as archive:
         for member in archive:
             if "_batch" in Path(member.name).name and (file := archive.extractfile(member)):
@@ -117,11 +186,9 @@ def load_cifar10(size: int, cache: Path) -> dict[str, Images]:
                     listing["test" if name.startswith("test") else "train"].append((name, label))
     listing["train"].sort()  # the archive's batches are not in order
     version = DOWNLOADS["cifar10"][0]
-    return decode(
-        Path("cifar10"), version, listing, lambda n: Image.fromarray(arrays[n]), size, cache
-    )
+    return decode(Path("cifar10"), version, listing, arrays.__getitem__, size, cache)
 
 
 def load_shapes(size: int, cache: Path) -> dict[str, Images]:
     listing = {s: [(f"{s}/{i:04d}", i % 10) for i in range(count)] for s, count in SHAPES.items()}
-    return decode(Path("shapes"), 1, listing, draw_shapes, size, cache)
+    return decode(Path("shapes"), 1, Layout("generated", listing), draw_shapes, size, cache)

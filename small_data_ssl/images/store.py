@@ -2,8 +2,9 @@
 
 import math
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,20 +16,35 @@ from small_data_ssl.plumbing import note
 UNLABELLED = -1
 
 
+class Reading(NamedTuple):
+    """How to read a source, where its files leave a choice."""
+
+    label_column: str | None = None
+    bands: str | None = None  # such as "3,2,1"
+    scales: dict[str, Any] | None = None  # another source's, for images of more than 8 bits
+
+
+AS_IS = Reading()
+
+
 @dataclass
 class Images:
     """Some of a source's images. Choosing among them copies no pixels, so any size fits."""
 
-    store: np.ndarray | Tensor  # (all, 3, S, S), uint8: memory-mapped, or on a GPU
+    store: Any  # (all, 3, S, S), uint8: a memory-mapped array, or a tensor on a GPU
     rows: Tensor  # (N,), which of the store's these are
     labels: Tensor  # (N,), a class index or UNLABELLED
     names: np.ndarray  # (N,), paths within the source
+    classes: Sequence[str] = ()  # the names that the labels index
+    scales: dict[str, Any] = field(default_factory=dict)  # how deep images became bytes
+    original: Any = None  # a name -> its RGB image, at the size that it came in
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, which: Tensor) -> "Images":
-        return Images(self.store, self.rows[which], self.labels[which], self.names[which.numpy()])
+        names = self.names[which.numpy()]
+        return replace(self, rows=self.rows[which], labels=self.labels[which], names=names)
 
     @property
     def pixels(self) -> Tensor:
@@ -49,7 +65,11 @@ class Images:
         """On the device if there is room. Otherwise they stay, and go there batch by batch."""
         if not 0 < math.prod(self.shape) <= machine.room_for_images(device):
             return self
-        return Images(self.pixels.to(device), torch.arange(len(self)), self.labels, self.names)
+        return replace(self, store=self.pixels.to(device), rows=torch.arange(len(self)))
+
+    def reread(self, transform: Callable[[Any], Tensor], size: int) -> "Images":
+        """The same images, but from their own files and through `transform`, past the cache."""
+        return replace(self, store=Originals(self, transform, size), rows=torch.arange(len(self)))
 
     def fingerprint(self) -> int:
         """The pixels' CRC-32. Past 2 GB, that of an evenly spaced sample."""
@@ -61,6 +81,17 @@ class Images:
     def labelled(self) -> "Images":
         known = self.labels != UNLABELLED
         return self if known.all() else self[known]
+
+
+class Originals:
+    """A store that reads each image when it is asked for."""
+
+    def __init__(self, images: Images, transform: Callable[[Any], Tensor], size: int) -> None:
+        self.images, self.transform, self.shape = images, transform, (len(images), 3, size, size)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        originals = map(self.images.original, self.images.names[rows])
+        return np.stack([self.transform(image).numpy() for image in originals])
 
 
 def place_in_class(labels: Tensor) -> tuple[Tensor, Tensor]:

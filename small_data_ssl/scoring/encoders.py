@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 import common
 from small_data_ssl.plumbing import InputError
+from small_data_ssl.scoring.baselines import Colour, Pixels, Pretrained
 from small_data_ssl.scoring.reports import TRAINS_ENCODER
 from small_data_ssl.scoring.scores import Row
 from small_data_ssl.training import checkpoints
+from small_data_ssl.training.pretrained import TIMM
 
 
 class Layers(nn.Module):
@@ -29,28 +31,18 @@ class Layers(nn.Module):
         return torch.stack([F.pad(x, (0, encoder.width - x.shape[1])) for x in layers], dim=1)
 
 
-class Pixels(nn.Module):
-    """The image itself, averaged down to 8 x 8: what a probe can do with no encoder at all."""
-
-    arch, width, pool, cls_token = "pixels", 3 * 8 * 8, "mean", None
-
-    def __init__(self, image_size: int) -> None:
-        super().__init__()
-        self.image_size = image_size
-        self.place = nn.Parameter(torch.empty(0))  # common.features asks a weight for its device
-
-    def forward(self, images: Tensor) -> Tensor:
-        return F.adaptive_avg_pool2d(images.cpu(), 8).flatten(1)  # MPS pools only multiples of 8
-
-
 def load(args: argparse.Namespace) -> list[tuple[str, Any, Row]]:
     """Each one's name, encoder and columns. All before any work, so that a typo costs nothing."""
     names = [
         str(checkpoints.resolve(Path(name))) if Path(name).name == checkpoints.SELECTED else name
         for name in args.checkpoints
     ]
+    baselines = [name for name in names if name in ("pixels", "colour") or name.startswith(TIMM)]
+    paths = {
+        Path(name).resolve(): name for name in reversed(names) if name not in ("random", *baselines)
+    }
     loaded: dict[str, tuple[Any, Row]] = {}
-    for path in (name for name in names if name not in ("random", "pixels")):
+    for path in (name for name in names if name in paths.values()):
         saved = checkpoints.load(path)
         if args.pool == "cls" and "cls_token" not in saved["encoder"]:
             raise InputError(f"{path} has no CLS token; leave out --pool cls")
@@ -62,11 +54,16 @@ def load(args: argparse.Namespace) -> list[tuple[str, Any, Row]]:
     about = {"method": "", "n": 0, "seed": 0, "epoch": 0, "flags": "", "deficit": ""}
     if "random" in names:
         loaded["random"] = untrained(like, args), about | {"method": "random", "seed": args.seed}
-    if "pixels" in names:
+    for name in baselines:
         if args.layers or TRAINS_ENCODER & set(args.protocol):
-            raise InputError("pixels has no layers to score or to fine-tune")
-        loaded["pixels"] = Pixels(args.image_size or like.image_size), about | {"method": "pixels"}
-    return [(name, *loaded[name]) for name in dict.fromkeys(names)]
+            raise InputError(
+                f"{name} is a frozen baseline, with no layers to score or to fine-tune"
+            )
+        size = args.image_size or like.image_size
+        simple = {"pixels": Pixels, "colour": Colour}
+        baseline = simple[name](size) if name in simple else Pretrained(name, size)
+        loaded[name] = baseline, about | {"method": name}
+    return [(name, *loaded[name]) for name in dict.fromkeys(names) if name in loaded]
 
 
 def untrained(like: common.Encoder, args: argparse.Namespace) -> common.Encoder:

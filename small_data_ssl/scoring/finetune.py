@@ -18,6 +18,7 @@ import common
 from small_data_ssl import machine
 from small_data_ssl.images.store import Images
 from small_data_ssl.plumbing import progress
+from small_data_ssl.scoring.classes import History
 
 
 def distillation_loss(layers: list[Tensor], teacher: common.Encoder, images: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ def finetune(
     teacher: common.Encoder | None = None,
     weight: float = 0.5,
     precision: str = "fp32",
-) -> list[float]:
+) -> History:
     """Test accuracy after each epoch, of a copy of the encoder with a linear head."""
     torch.manual_seed(0)  # every encoder gets the same head, batches and views
     device = next(encoder.parameters()).device
@@ -68,7 +69,7 @@ def finetune(
     scaler = torch.GradScaler(device.type, enabled=precision == "fp16")
     teacher = teacher and copy.deepcopy(teacher).to(device)  # on batch statistics, as the student
     train, test = train.to(device), test.to(device)
-    steps, accuracies = math.ceil(len(train) / batch_size), []
+    steps, accuracies = math.ceil(len(train) / batch_size), History()
     for epoch in progress(range(epochs), "fine-tuning"):
         # Batches of nearly equal size: one image left over would break BatchNorm.
         for step, rows in enumerate(torch.randperm(len(train)).tensor_split(steps)):
@@ -90,6 +91,5 @@ def finetune(
             scaler.step(opt)
             scaler.update()
         with torch.no_grad():
-            predictions = head(common.features(encoder, test, precision)).argmax(dim=1).cpu()
-        accuracies.append(100 * int((predictions == test.labels).sum()) / len(test))
+            accuracies.record_scores(head(common.features(encoder, test, precision)), test.labels)
     return accuracies

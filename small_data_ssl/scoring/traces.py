@@ -28,7 +28,7 @@ def by_epoch(paths: list[Path]) -> dict[int, Path]:
         is_alone = len(paths) == 1
     found: dict[int, Path] = {}
     settings: dict[str, object] = {}
-    free = {"epochs", "data", *checkpoints.FREE_SETTINGS}  # which may change within a run
+    free = {"epochs", *checkpoints.READING, *checkpoints.FREE_SETTINGS}  # within a run
     for path in paths:
         saved = checkpoints.load(path)
         own = saved["config"] | {"method": saved["method"]}

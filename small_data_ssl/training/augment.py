@@ -55,7 +55,11 @@ def random_crop(images: Tensor, scale: tuple[float, float], size: int | None = N
     return resized_crop(images, random_boxes(images, scale), size or images.shape[-1])
 
 
-def random_flip(images: Tensor, p: float = 0.5) -> Tensor:
+def random_flip(images: Tensor, p: float = 0.5, any_orientation: bool = False) -> Tensor:
+    """Left to right. Two more mirrors give all eight flips and quarter turns, equally often."""
+    if any_orientation:
+        images = sometimes(0.5, images.mT, images).contiguous()
+        images = sometimes(0.5, images.flip(2), images)
     return sometimes(p, images.flip(3), images)
 
 

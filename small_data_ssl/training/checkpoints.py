@@ -23,13 +23,19 @@ FREE_SETTINGS = {"out", "cache", "device", "precision", "compile", "save_every"}
 LOG_COLUMNS = ("step", "epoch", "phase", "lr", "loss", "knn", "effective_rank", "seconds")
 BEST = {"knn": "best.pt", "monitor_knn": "best_monitor.pt"}  # log column -> its best checkpoint
 SELECTED = "selected.txt"  # names the checkpoint that fisher.py chose
+REPAIR = "to go on, copy stable.pt or best.pt to last.pt, if there is one, or choose another --out"
+READING = ("data", "label_column", "bands")  # may change on resume, while the fingerprints stay
+REREAD = (
+    ". The release that began it read some folders wrongly: it trained on masks and test images, "
+    "took splits for classes, ignored tables, and misread or skipped deep images"
+)
 
 Checkpoint = dict[str, Any]
 
 
 def sole_writer(folder: Path) -> AbstractContextManager[None]:
     """One run at a time writes to a folder, and of that run only the first process."""
-    return nullcontext() if parallel.RANK else locked(folder)
+    return nullcontext() if parallel.RANK else locked(folder / "last.pt")
 
 
 def save_log(log: list[dict[str, Any]], folder: Path) -> None:
@@ -129,15 +135,20 @@ def default_folder(method: str, cfg: Any) -> Path:
     return Path("runs", name if len(name) < 150 else f"{name[:130]}_{digest(name)}")
 
 
-def resume(folder: Path, method: str, cfg: Any, fingerprint: int) -> Checkpoint | None:
+def resume(
+    folder: Path, method: str, cfg: Any, fingerprint: int, monitored: str = "", former: str = ""
+) -> Checkpoint | None:
     """The checkpoint to go on from, or None for a new run. Another run's folder is refused."""
     if not (folder / "last.pt").exists():
         if any(folder.glob("*.pt")) or (folder / "log.csv").exists():
-            raise InputError(f"{folder} holds results but no last.pt; choose another --out")
+            raise InputError(f"{folder} holds results but no last.pt; {REPAIR}")
         return None
-    saved = load(folder / "last.pt")
+    try:
+        saved = load(folder / "last.pt")
+    except InputError as error:
+        raise InputError(f"{error}; {REPAIR}") from error
     if "optimizer" not in saved:
-        raise InputError(f"{folder / 'last.pt'} has no optimiser state, so it cannot be resumed")
+        raise InputError(f"{folder / 'last.pt'} has no optimiser state; {REPAIR}")
     past_main = saved["state"]["stage"] != "main"
     if not past_main:  # a kill can leave a best checkpoint that is newer than last.pt
         bests = [load(folder / name) for name in BEST.values() if (folder / name).exists()]
@@ -149,14 +160,18 @@ def resume(folder: Path, method: str, cfg: Any, fingerprint: int) -> Checkpoint 
     differences = [
         f"{flag_name(name)} {before[name]}, not {getattr(cfg, name)}"
         for name in dict.fromkeys(changed)
-        if name != "data"  # the images may move, as long as the fingerprint stays
+        if name not in READING
     ]
-    if saved["method"] != method:
+    if saved["method"] not in (method, former):
         differences = [f"{saved['method']}, not {method}"]
     elif not differences and saved["fingerprint"] != fingerprint:
         differences = [f"other images (--data {before['data']}) than {cfg.data} now holds"]
+    elif not differences and monitored and saved.get("monitored", monitored) != monitored:
+        differences = ["other validation images or labels, whose kNN cannot be compared with these"]
     if differences:
-        raise InputError(f"{folder} was made with {'; '.join(differences)}. Choose another --out")
+        is_reread = "monitored" not in saved and saved["fingerprint"] != fingerprint
+        why = "; ".join(differences) + (REREAD if is_reread and "seed" not in changed else "")
+        raise InputError(f"{folder} was made with {why}. Choose another --out")
     for leftover in folder.glob("*.pt.*.partial"):  # from a kill during a save
         leftover.unlink()
     if cfg.epochs > before["epochs"]:
@@ -165,6 +180,16 @@ def resume(folder: Path, method: str, cfg: Any, fingerprint: int) -> Checkpoint 
             keep_results(folder, before["epochs"])
             return load(folder / "stable.pt")
     return saved
+
+
+def require_final(folder: Path, cfg: Any) -> None:
+    if not (folder / "final.pt").exists():
+        how = "copy last.pt to final.pt"
+        if cfg.schedule == "wsd":
+            how = "copy stable.pt to last.pt, and repeat the command to cool down again"
+        elif cfg.patience and (folder / "best.pt").exists():
+            how = "copy best.pt to final.pt"
+        raise InputError(f"the run has finished, but {folder / 'final.pt'} is missing; {how}")
 
 
 def keep_results(folder: Path, epochs: int) -> None:

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from small_data_ssl.plumbing import InputError, note, progress
-from small_data_ssl.training import checkpoints, parallel
+from small_data_ssl.images.sources import NAMED
+from small_data_ssl.plumbing import InputError, digest, note, progress
+from small_data_ssl.training import checkpoints, parallel, pretrained
 from small_data_ssl.training.checkpoints import Checkpoint
 
 
@@ -28,15 +29,30 @@ class State:
     log: list[dict[str, Any]] = field(default_factory=list)
 
 
+def name_of(model: type) -> str:
+    """A script that does not name itself is known by its model's file or, with none, its class."""
+    file = getattr(inspect.getmodule(model), "__file__", None) or "<"
+    own = (f.__code__.co_filename for f in vars(model).values() if inspect.isfunction(f))
+    return model.__name__ if (file := next(own, file)).startswith("<") else Path(file).stem
+
+
+def fingerprint_of(monitor: Any) -> str:
+    """Of the images and labels whose kNN chooses the checkpoint."""
+    pairs = [(monitor.reference, monitor.queries), *monitor.other_tasks] if monitor else []
+    return digest([(x.fingerprint(), x.labels.tolist()) for pair in pairs for x in pair])
+
+
 class Journal:
     """Keeps the folder of `run`, a common.Run, whose model, optimiser and state it may reload."""
 
     def __init__(self, run: Any, script: str | None) -> None:
         self.run, self.cfg, self.state = run, run.cfg, run.state
-        # A script that does not name itself is known by the file of its model.
-        self.method = Path(script or inspect.getfile(type(run.model).__init__)).stem
+        self.method = Path(script).stem if script else name_of(type(run.model))
+        # The first release named a run for the file of its model's __init__.
+        self.former_name = "" if script else Path(inspect.getfile(type(run.model).__init__)).stem
         self.folder = Path(run.cfg.out or checkpoints.default_folder(self.method, run.cfg))
         self.flags = checkpoints.changed_flags(run.cfg)
+        self.monitored = fingerprint_of(run.monitor)
         self.logged: dict[str, list[Tensor]] = {}
         self.warned: set[str] = set()
         self.started = self.last_save = self.save_seconds = 0.0
@@ -54,6 +70,14 @@ class Journal:
             )
         if cfg.patience and not (run.monitor and run.monitor.k):
             raise InputError("--patience needs kNN readings: labels, and --eval-every above 0")
+        if run.monitor and run.monitor.k and (count := len(run.monitor.queries)) < 100:
+            note(f"warning: kNN has only {count} queries, so one is worth {100 / count:.1f} points")
+        source = Path(cfg.data).expanduser().resolve()
+        if cfg.data not in NAMED and self.folder.resolve().is_relative_to(source):
+            note(
+                f"warning: --out {self.folder} lies inside --data {cfg.data}, where a figure "
+                "would be read as an image; choose an --out elsewhere"
+            )
         if run.deficit_end > run.total_steps:
             epochs = run.total_steps // run.steps_per_epoch
             raise InputError(f"--deficit {cfg.deficit} goes beyond the run's {epochs} epochs")
@@ -138,6 +162,8 @@ class Journal:
             self.resume()
             if self.state.stage == "done":
                 checkpoints.save_log(self.state.log, self.folder)  # a kill may have come before it
+                checkpoints.save_settings(self.about(), self.folder)
+                parallel.on_first(lambda: checkpoints.require_final(self.folder, self.cfg))
                 note(f"already finished: {self.folder / 'final.pt'}")
                 yield
                 return
@@ -156,12 +182,14 @@ class Journal:
 
     def resume(self) -> None:
         run, cfg = self.run, self.cfg
-        saved = parallel.on_first(
-            lambda: checkpoints.resume(self.folder, self.method, cfg, run.fingerprint)
-        )
-        if saved:
+        given = self.folder, self.method, cfg, run.fingerprint, self.monitored, self.former_name
+        if saved := parallel.on_first(lambda: checkpoints.resume(*given)):
+            self.method = saved["method"]
             self.restore(saved)
             vars(self.state).update(saved["state"])
+        elif cfg.init:  # only now, so that resuming needs neither that file nor a network
+            encoders = (m for m in run.model.modules() if isinstance(m, type(run.encoder)))
+            pretrained.start(encoders, cfg.init)
         self.started = time.monotonic() - (self.state.log[-1]["seconds"] if saved else 0)
         how = [f"{cfg.n} images", cfg.arch, str(run.device), run.precision]
         if run.compile != "off":
@@ -203,6 +231,7 @@ class Journal:
             "encoder": run.encoder.state_dict(),
             "model": run.model.state_dict(),
             "fingerprint": run.fingerprint,
+            "monitored": self.monitored,
         }
         if resumable:
             checkpoint["optimizer"] = run.opt.state_dict()

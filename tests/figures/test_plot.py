@@ -80,14 +80,14 @@ def test_a_partial_bundle_or_another_protocol_gets_no_published_values():
         ("curves gone.csv", "gone.csv does not exist"),
         ("log .", "has no run.json"),
         ("deficits scores.csv", "hold nothing that the figure 'deficits' shows"),
-        ("curves other.csv", "no comma-separated column 'checkpoint'"),
-        ("curves comma.csv", "row 2, best: '1,5' is not a number"),
+        ("curves other.csv", "no column is 'checkpoint'"),
+        ("curves comma.csv", "row 2, best: 'n/a' is not a number"),
         ("curves scores.csv --out scores.csv", "--out must end in"),
     ],
 )
 def test_bad_input_is_named(flags, cause):
-    Path(table({"best": "1,5"})).rename("comma.csv")
-    Path("other.csv").write_text(Path(table({"best": 1})).read_text().replace(",", ";"))
+    Path(table({"best": "n/a"})).rename("comma.csv")
+    Path("other.csv").write_text(Path(table({"best": 1})).read_text().replace(",", "|"))
     with pytest.raises(InputError, match=cause):
         plot.main(flags.split())
 

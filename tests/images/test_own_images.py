@@ -18,9 +18,9 @@ from PIL import Image
 import common
 import prepare
 import probe
-from small_data_ssl.plumbing import InputError, locked
+from small_data_ssl.plumbing import InputError
 from small_data_ssl.scoring import scores
-from small_data_ssl.training import augment
+from small_data_ssl.training import augment, checkpoints
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -32,6 +32,20 @@ def test_no_colour_leaves_every_value_as_it_was(method):
         views = [x for x in model.views(flat.expand(40, 3, 32, 32)) if x.is_floating_point()]
         change = max((view - augment.normalize(flat)).abs().max() for view in views)
         assert (change < 1e-4) == (not colour or method == "mae")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_any_orientation_shows_all_eight_and_the_default_two(method):
+    script, ramp = importlib.import_module(method), torch.arange(32) / 32
+    image = torch.stack([ramp.expand(32, 32), ramp[:, None].expand(32, 32), torch.zeros(32, 32)])
+    for chosen, expected in ((False, 2), (True, 8)):
+        cfg = script.Config(arch="micro", image_size=32, colour=False, any_orientation=chosen)
+        view = script.Model(cfg).views(image.expand(200, 3, 32, 32))[0]
+        view = view.flatten(0, -4)[:, :2]
+        slopes = torch.cat(
+            [view[..., 0, -1] - view[..., 0, 0], view[..., -1, 0] - view[..., 0, 0]], 1
+        )
+        assert len((slopes.sign() * (slopes.abs() > 0.01)).unique(dim=0)) == expected
 
 
 def test_uneven_classes_of_any_names_and_sizes_train_and_are_held_out(capsys):
@@ -89,6 +103,7 @@ def test_export_gives_each_file_its_own_feature(method, data, finished):
         expected = encoder(augment.normalize(torch.tensor(pixels).permute(2, 0, 1)[None] / 255))
         torch.testing.assert_close(torch.tensor(out["features"][i]), expected[0], atol=1e-4, rtol=0)
         assert (out["splits"][i], out["labels"][i]) == (split, label)
+    assert out["classes"].tolist() == ["class0", "class1", "class2", "class3"]
 
 
 @pytest.mark.parametrize(
@@ -156,6 +171,7 @@ def busy_job(folder, archive, name):
     os.chdir(folder)
     images = prepare.for_pretraining(archive, 8, "cache")[0]
     row = dict.fromkeys(scores.IDENTITY, "") | {"n": images.fingerprint(), "best": 1, "last": 1}
+    row["method"] = "barlow"
     for i in range(25):
         scores.add(row | {"checkpoint": f"{name}{i}"}, Path("scores.csv"))
 
@@ -173,10 +189,10 @@ def test_jobs_side_by_side_share_a_cache_and_a_table(processes, tmp_path, data):
 
 
 def hold(folder):
-    with locked(folder / "run"):
+    with checkpoints.sole_writer(folder / "run"):
         (folder / "held").touch()
         time.sleep(2.5)
-        (folder / "held").write_text("untouched" * (not (folder / "run").exists()))
+        (folder / "held").write_text("untouched" * (not (folder / "run/log.csv").exists()))
 
 
 def test_a_second_job_waits_for_a_runs_folder(processes, tmp_path, data):

@@ -10,13 +10,15 @@ import shutil
 import struct
 import tarfile
 import threading
+import zipfile
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import write_vtab
+from helpers import load, save, summary, write_vtab
 from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor, resize
 
@@ -25,27 +27,9 @@ from small_data_ssl.images import sources
 from small_data_ssl.plumbing import InputError
 
 
-def save(path, image=100, **options):
-    """`image` is an Image, an array, or a grey level."""
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(image, int):
-        image = Image.new("L", (8, 8), image)
-    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(path, **options)
-
-
-def load(source, size=8):
-    (task,) = prepare.find_tasks(str(source), size, Path("cache")).values()
-    return task()
-
-
 def visible(folder):
     """Its files, but for the locks."""
     return [name for name in os.listdir(folder) if not name.endswith(".lock")]
-
-
-def summary(images):
-    """Each image's grey level and label."""
-    return list(zip(images.pixels[:, 0, 0, 0].tolist(), images.labels.tolist(), strict=True))
 
 
 def write_tiny_imagenet(root):
@@ -142,7 +126,7 @@ def test_label_lists_as_people_save_them():
     ("text", "cause"),
     [
         (b"test/0.png 0\n\ntest/1.png cat", "test.txt, line 3"),
-        (b"\xff\xfea\0", "not UTF-8"),
+        (b"caf\xe9.png 0", "not UTF-8"),
         (b"", "lists no images"),
         (b"gone.png 0", "none of the test images"),
     ],
@@ -155,8 +139,8 @@ def test_a_bad_label_list_is_named(text, cause):
 
 def test_sources_without_images_are_named():
     Path("empty").mkdir()
-    Path("notes.txt").write_text("hello")
-    for source, cause in (("empty", "holds no images"), ("notes.txt", "nor a readable zip")):
+    Path("notes.rar").write_text("hello")
+    for source, cause in (("empty", "holds no images"), ("notes.rar", "nor a readable zip")):
         with pytest.raises(InputError, match=cause):
             load(source)
 
@@ -219,17 +203,18 @@ def test_deep_grey_keeps_its_gradient_on_one_scale(dtype, suffix, unit):
     assert (splits["test"].pixels[0].numpy() == ramp + 150).all()
 
 
-def test_what_pillow_cannot_read_whole_is_named(capsys):
+def test_frames_are_named_and_a_16_bit_colour_png_is_read_whole(capsys):
+    pytest.importorskip("imagecodecs")
+
     def chunk(data):
         return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
 
     save("set/stack.tif", save_all=True, append_images=[Image.new("L", (8, 8))])
-    header, row = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), struct.pack(">B3H", 0, *[3000] * 3)
+    header, row = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), struct.pack(">B3H", 0, 0, 50, 250)
     chunks = map(chunk, (b"IHDR" + header, b"IDAT" + zlib.compress(row), b"IEND"))
     Path("set/deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
-    load("set")
-    said = capsys.readouterr().err
-    assert "deep.png, are 16-bit colour" in said and "stack.tif, have several frames" in said
+    assert load("set")["train"].pixels[0, :, 0, 0].tolist() == [0, 51, 255]
+    assert "stack.tif, have several frames" in capsys.readouterr().err
 
 
 def test_damaged_files_are_skipped_and_named_every_time(monkeypatch, capsys):
@@ -274,6 +259,81 @@ def test_an_interrupted_decode_leaves_no_cache(monkeypatch):
         load("set")
     assert not visible("cache/cache-decoded")
     assert summary(load("set")["train"]) == [(1, -1)]
+
+
+def test_a_link_to_a_folder_above_is_not_followed():
+    save("set/cat/1.png", 1)
+    save("elsewhere/2.png", 2)
+    for link, target in {
+        "set/cat/back": "..",
+        "set/dog": "../elsewhere",
+        "elsewhere/on": "../set",
+    }.items():
+        Path(link).symlink_to(target)
+    assert summary(load("set")["train"]) == [(1, 0), (2, 1)]
+
+
+def test_an_error_of_the_system_stops_the_decode_and_is_not_cached(monkeypatch):
+    def refuse(path):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    save("set/1.png", 1)
+    with monkeypatch.context() as patch, pytest.raises(PermissionError, match="1.png"):
+        patch.setattr(Image, "open", refuse)
+        load("set")
+    assert summary(load("set")["train"]) == [(1, -1)]
+
+
+def test_a_file_named_by_its_whole_path_is_read_again_though_its_size_and_time_stay():
+    task, file = write_vtab(Path("bundle"), ["task"]) / "task", Path("far.bmp").resolve()
+    (task / "test.txt").write_text(f"{file} 0")
+    for grey in (1, 2):
+        save(file, grey)
+        os.utime(file, (0, 0))
+        assert summary(load(task)["test"]) == [(grey, 0)]
+
+
+@pytest.mark.parametrize("suffix", ["uint8", "json"])
+def test_a_damaged_cache_is_named_and_deleting_it_helps(suffix):
+    save("set/1.png", 1)
+    load("set")
+    (path,) = Path("cache").rglob(f"*.{suffix}")
+    os.truncate(path, 5)
+    with pytest.raises(InputError, match=f"{path.name} is damaged; delete it"):
+        load("set")
+    path.unlink()
+    assert summary(load("set")["train"]) == [(1, -1)]
+
+
+def test_a_zip_may_have_backslashes_replaces_its_old_copy_and_must_fit_the_disk(monkeypatch):
+    def write(grey):
+        save("x.png", grey)
+        with zipfile.ZipFile("a.zip", "w") as archive:
+            for name in ("cat\\1.png", "dog\\1.png"):
+                archive.writestr(name, Path("x.png").read_bytes())
+
+    for grey in (1, 2):
+        write(grey)
+        assert summary(load("a.zip")["train"]) == [(grey, 0), (grey, 1)]
+    assert [len(visible(f"cache/cache-{kind}")) for kind in ("unzipped", "decoded")] == [1, 2]
+    write(3)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
+    with pytest.raises(InputError, match="a.zip unzips to .* free"):
+        load("a.zip")
+
+
+def test_evaluation_images_that_are_also_training_images_are_counted(capsys):
+    for name, grey in {
+        "train/a/1": 1,
+        "train/b/2": 2,
+        "val/a/3": 1,
+        "val/b/4": 2,
+        "val/b/5": 5,
+    }.items():
+        save(f"set/{name}.png", grey)
+    for _ in range(2):
+        load("set")
+        assert "2 val images, such as val/a/3.png, are also in train" in capsys.readouterr().err
 
 
 # Downloads

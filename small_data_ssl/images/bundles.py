@@ -1,0 +1,111 @@
+"""Sets that have a form of their own: Tiny-ImageNet, VTAB's lists, and arrays as MedMNIST's."""
+
+import re
+import zipfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from small_data_ssl.images.files import subfolders
+from small_data_ssl.images.layouts import Layout, Listing, image_files, is_vtab_task
+from small_data_ssl.images.names import split_named, words
+from small_data_ssl.images.store import UNLABELLED
+from small_data_ssl.plumbing import InputError, note, read_text
+
+VTAB_LISTS = {"train": "train800", "val": "val200", "trainval": "train800val200", "test": "test"}
+
+
+def list_tiny_imagenet(root: Path) -> Listing:
+    """Classes are in sorted order, validation images in the annotations'. test/ has no labels."""
+    label = {folder.name: i for i, folder in enumerate(subfolders(root / "train"))}
+    train = [f for f in image_files(root / "train", quiet=True) if "/" in f]
+    # Many users have moved the validation images into class folders, so find them by name.
+    moved = {name.split("/")[-1]: name for name in image_files(root / "val", quiet=True)}
+    val = []
+    for where, line in read_lines(root / "val/val_annotations.txt"):
+        name, wnid, *_ = *line.split(), ""
+        if wnid not in label:
+            raise InputError(f"{where}: the class '{wnid}' has no folder in {root / 'train'}")
+        val.append((f"val/{moved.get(name, f'images/{name}')}", label[wnid]))
+    listing = {"train": [(f"train/{f}", label[f.split("/")[0]]) for f in train], "val": val}
+    layout = Layout("Tiny-ImageNet", listing, list(label))
+    if (root / "test").is_dir():
+        unlabelled = [f"test/{name}" for name in image_files(root / "test", quiet=True)]
+        layout.left_out["images without labels"] = unlabelled
+    return layout
+
+
+def vtab_tasks(root: Path) -> list[Path]:
+    return [root] if is_vtab_task(root) else list(filter(is_vtab_task, subfolders(root)))
+
+
+def list_vtab(task: Path) -> Listing:
+    listing: Listing = {}
+    for split, name in VTAB_LISTS.items():
+        listing[split] = []
+        for where, line in read_lines(task / f"{name}.txt"):
+            match = re.fullmatch(r"(.+?)\s+([0-9]+)", line)
+            if not match:
+                raise InputError(f"{where}: expected a path, a space and a class number: {line!r}")
+            listing[split].append((match[1].replace("\\", "/"), int(match[2])))
+        if not listing[split]:
+            raise InputError(f"{task / name}.txt lists no images")
+    return Layout("VTAB's lists", listing)
+
+
+def read_lines(path: Path) -> list[tuple[str, str]]:
+    """Each line that is not blank, after its place for error messages."""
+    lines = read_text(path).splitlines()
+    return [(f"{path}, line {i}", line.strip()) for i, line in enumerate(lines, 1) if line.strip()]
+
+
+def list_arrays(path: Path) -> tuple[Layout, Callable[[str], np.ndarray]]:
+    """An .npz of train_images, train_labels and so on, and a function from a name to its pixels."""
+
+    @cache
+    def array(key: str) -> np.ndarray:
+        try:
+            with np.load(path) as arrays:
+                return np.array(arrays[key] if key else arrays.files)
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"{path} is no readable .npz of numbers: {error}") from error
+
+    def keys(*kinds: str) -> dict[str, str]:
+        named = (key for key in array("").tolist() if set(kinds) & set(words(key)))
+        return {split_named(key)[0] or "train": key for key in named}
+
+    images, labels, found = keys("images", "image", "x"), keys("labels", "label", "y"), {}
+    if not images:
+        raise InputError(f"{path} has no array such as train_images, only {', '.join(array(''))}")
+    for split, key in images.items():
+        shape = array(key).shape
+        if not (len(shape) == 3 or (len(shape) == 4 and min(shape[1], shape[3]) <= 16)):
+            raise InputError(f"{path}: {key} is {shape}, not (images, height, width[, bands])")
+        given = array(labels[split]) if split in labels else np.zeros((shape[0], 0))
+        if len(given) != shape[0]:
+            raise InputError(f"{path}: {key} has {shape[0]} images, but {len(given)} labels")
+        given = given.reshape(len(given), given[:1].size)
+        if given.shape[1] > 1 and (given.sum(axis=1) == 1).all():  # one column for each class
+            given = given.argmax(axis=1)[:, None]
+        if given.shape[1] > 1:
+            note(f"warning: {path}: {key} has several labels for an image, so none is used")
+        found[split] = given[:, 0].tolist() if given.shape[1] == 1 else [UNLABELLED] * shape[0]
+    classes = sorted({label for split in found.values() for label in split} - {UNLABELLED})
+    number = {label: i for i, label in enumerate(classes)}
+    listing: Listing = {}
+    for split, key in images.items():
+        entries = [(f"{key}/{i}", number.get(y, UNLABELLED)) for i, y in enumerate(found[split])]
+        listing.setdefault({"unlabelled": "train", "eval": "val"}.get(split, split), []).extend(
+            entries
+        )
+
+    def pixels(name: str) -> np.ndarray:
+        key, _, row = name.rpartition("/")
+        image = array(key)[int(row)]
+        return (
+            image.transpose(1, 2, 0) if image.ndim == 3 and len(image) < image.shape[2] else image
+        )
+
+    return Layout("arrays", listing, [str(label) for label in classes]), pixels

@@ -1,0 +1,37 @@
+"""The files below a folder, without hidden litter and without going in circles."""
+
+import os
+from pathlib import Path
+
+DECODED, UNZIPPED = "cache-decoded", "cache-unzipped"  # never data, even if the cache is among it
+SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm"}
+SUFFIXES |= {".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in ("__MACOSX", DECODED, UNZIPPED)
+
+
+def is_image(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in SUFFIXES
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """But for links to a folder that the way here went through."""
+    with os.scandir(folder) as entries:
+        found = sorted(Path(e.path) for e in entries if is_visible(e.name) and e.is_dir())
+    way = (folder, *folder.parents)
+    links = (inner for inner in found if inner.is_symlink())
+    back = {f for f in links if any(step.resolve().is_relative_to(f.resolve()) for step in way)}
+    return [inner for inner in found if inner not in back]
+
+
+def files_in(folder: Path) -> list[str]:
+    with os.scandir(folder) as entries:
+        return [entry.name for entry in entries if is_visible(entry.name) and not entry.is_dir()]
+
+
+def all_files(folder: Path) -> list[str]:
+    """The sorted paths, relative to `folder`, of all files below it."""
+    below = [f"{inner.name}/{name}" for inner in subfolders(folder) for name in all_files(inner)]
+    return sorted(files_in(folder) + below)

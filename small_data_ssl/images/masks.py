@@ -1,0 +1,52 @@
+"""Telling masks and other annotations from the images that they describe."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from small_data_ssl.images.names import split_named, words
+
+MASK = r"masks?|labels?|ann(otation)?s?|seg(mentation)?s?|trimaps?|gts?|ground[ _-]?truths?"
+ENDING = re.compile(rf"[ _.-]({MASK})([ _.-]?[0-9]+)?$")
+NEGATIONS = {"no", "non", "not", "with", "without"}
+
+
+def find_masks(root: Path, names: list[str]) -> set[str]:
+    """A folder or an ending names them so. But `mask` and `Ford GT` can be classes, so they must
+    also look like masks or, if the name says nothing else, have images of their own names."""
+    stems = {name: name.rpartition("/")[2].rpartition(".")[0].lower() for name in names}
+    signs = {folder: sign_in(folder) for folder in {name.rpartition("/")[0] for name in names}}
+    is_negated = any(NEGATIONS & set(words(f)) and "mask" in f.lower() for f in signs)
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name, stem in stems.items():
+        ending = ENDING.search(stem)
+        groups[signs[name.rpartition("/")[0]] or (f"*{ending[1]}" if ending else "")].append(name)
+    images = {stems[name] for name in groups.pop("", [])}
+    masks: set[str] = set()
+    for sign, group in groups.items():
+        is_paired = sum(ENDING.sub("", stems[name]) in images for name in group) > len(group) / 2
+        is_plain = sign[0] == "*" or (sign != "mask" and re.fullmatch(MASK, split_named(sign)[1]))
+        sample = [root / name for name in group[:: 1 + len(group) // 5]]
+        if (is_paired and is_plain) or (images and not is_negated and all(map(is_flat, sample))):
+            masks.update(group)
+    return masks
+
+
+def sign_in(folder: str) -> str:
+    """The last folder on a path that is named as masks are."""
+    parts = [" ".join(words(part)) for part in reversed(folder.split("/"))]
+    named = [part for part in parts if re.search(rf"\b({MASK})\b", part)]
+    return next((part for part in named if not re.match("seg .", part)), "")  # seg_train is images
+
+
+def is_flat(path: Path) -> bool:
+    """A few shades cover nine tenths of a mask, and its background is about black."""
+    try:
+        with Image.open(path) as image:
+            grey = np.asarray(image.convert("L"))
+    except Exception:  # decoding will report it
+        return False
+    return bool(np.sort(np.bincount(grey.ravel()))[-12:].sum() > 0.9 * grey.size and grey.min() < 9)

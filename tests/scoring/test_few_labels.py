@@ -1,0 +1,176 @@
+"""Few-label scores, the baselines, predictions, and the verdict that is drawn from them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import read_csv, save
+from PIL import Image
+
+import plot
+import probe
+from small_data_ssl.images import sources
+from small_data_ssl.plumbing import InputError, write_csv
+from small_data_ssl.scoring import few_labels
+
+
+def scikit(x, y):
+    pytest.importorskip("sklearn")
+    from sklearn import linear_model, pipeline, preprocessing
+
+    regression = linear_model.LogisticRegression(tol=1e-9, max_iter=10_000)
+    return pipeline.make_pipeline(preprocessing.StandardScaler(), regression).fit(x.astype("f8"), y)
+
+
+@pytest.mark.parametrize(
+    ("count", "classes"), [(50, 2), (50, 5), pytest.param(50_000, 3, marks=pytest.mark.slow)]
+)
+def test_the_regression_is_scikit_learns_at_any_scale(count, classes):
+    y = torch.arange(count + 100) % classes * 2
+    x = torch.randn(len(y), 20) @ torch.randn(20, 20) + y[:, None] * torch.randn(20) / 4
+    expected = scikit(x[:count].numpy(), y[:count].numpy())
+    for scale in (1, torch.logspace(-6, 6, 20)):
+        scaled = torch.cat([x * scale, torch.ones(len(x), 1)], dim=1)
+        labels, confidence = few_labels.logistic_regression(scaled[:count], y[:count])(
+            scaled[count:]
+        )
+        assert labels.tolist() == expected.predict(x[count:].numpy()).tolist()
+        assert confidence.numpy() == pytest.approx(
+            expected.predict_proba(x[count:].numpy()).max(1), abs=1e-3
+        )
+
+
+def test_shots_are_the_mean_and_spread_of_scikit_learn_on_balanced_draws(data, finished):
+    flags = [str(finished("barlow") / "final.pt"), "--data", str(data)]
+    probe.main([*flags, "--export", "x.npz"])
+    probe.main([*flags, "--shots", "2", "5", "--draws", "3", "--seed", "7"])
+    exported, (_, train, _) = np.load("x.npz"), next(sources.for_probe(str(data), 32, "data"))
+    x, x_test = (exported["features"][exported["splits"] == split] for split in ("train", "test"))
+    y, y_test = (exported["labels"][exported["splits"] == split] for split in ("train", "test"))
+    for row, shots in zip(read_csv("runs/probe.csv"), (2, 5), strict=True):
+        draws = few_labels.draws(train, shots, 3).numpy()
+        assert all(np.bincount(y[rows]).tolist() == [shots] * 4 for rows in draws)
+        assert len({frozenset(rows) for rows in draws}) == 3
+        scores = [100 * scikit(x[rows], y[rows]).score(x_test, y_test) for rows in draws]
+        expected = pytest.approx([shots, np.mean(scores), np.std(scores, ddof=1)], abs=0.01)
+        assert [float(row[column]) for column in ("shots", "last", "spread")] == expected
+
+
+@pytest.fixture
+def uneven():
+    """Two of the four rare test images look like the common class."""
+    for split, name, greys in (
+        ("train", "common", range(10, 30)),
+        ("train", "=rare", range(200, 206)),
+        ("test", "common", range(30, 46)),
+        ("test", "=rare", (210, 211, 5, 6)),
+    ):
+        for grey in greys:
+            save(f"set/{split}/{name}/{grey}.png", grey)
+    return ["colour", "--data", "set", "--image-size", "8"]
+
+
+def test_more_shots_than_a_class_has_names_the_class(uneven):
+    with pytest.raises(InputError, match="--shots 7, but the class =rare has 6"):
+        probe.main([*uneven, "--shots", "2", "7"])
+
+
+@pytest.mark.parametrize("flags", ["--shots 3 --draws 1", "--standardize"])
+def test_a_rare_class_shows_in_its_recall_and_in_the_confusions(uneven, flags):
+    probe.main([*uneven, *flags.split()])
+    (row,) = read_csv("runs/probe.csv")
+    assert (row["last"], row["balanced"]) == ("90.00", "75.00")
+    assert json.loads(row["recall"]) == {"=rare": 50, "common": 100}
+    (axes,) = plot.main(["confusions", "runs/probe.csv"]).axes
+    assert axes.images[0].get_array().tolist() == [[50, 50], [0, 100]]
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["=rare", "common"]
+
+
+def test_predictions_name_each_file_and_its_class_and_overwrite_nothing_else(uneven):
+    for name, grey in {"b.png": 20, "test/a.png": 203}.items():
+        save(f"new/{name}", grey)
+    for _ in range(2):
+        probe.main([*uneven, "--predict", "new", "--out", "labels.csv"])
+    rows = read_csv("labels.csv")
+    assert [(r["file"], r["label"]) for r in rows] == [
+        ("b.png", "common"),
+        ("test/a.png", "'=rare"),
+    ]
+    assert all(0.9 < float(row["confidence"]) <= 1 for row in rows)
+    probe.main([*uneven, "--protocol", "knn"])
+    with pytest.raises(InputError, match="not a table of predictions"):
+        probe.main([*uneven, "--predict", "new", "--out", "runs/probe.csv"])
+
+
+def test_new_deep_images_get_the_labelled_ones_scale():
+    def noise(level):
+        return np.random.RandomState(level).randint(level, level + 300, (8, 8)).astype("u2")
+
+    for i in range(6):
+        save(f"set/dim/{i}.png", noise(100 + i))
+        save(f"set/bright/{i}.png", noise(3000 + i))
+    for name in ("dim", "bright"):  # by its own range, either folder would be mid-grey
+        shutil.copytree(f"set/{name}", name)
+        probe.main(["colour", "--data", "set", "--image-size", "8", "--predict", name])
+        assert {row["label"] for row in read_csv("runs/predictions.csv")} == {name}
+
+
+def test_colour_sees_the_colours_and_not_their_places():
+    pixels = np.random.RandomState(0).randint(256, size=(8, 8, 3), dtype="u1")
+    for name, image in {"a": pixels, "b": pixels[::-1], "c": pixels[..., ::-1]}.items():
+        save(f"set/{name}.png", image.copy())
+    probe.main("colour --data set --image-size 8 --export x.npz".split())
+    a, b, c = np.load("x.npz")["features"]
+    assert a == pytest.approx(b) and a != pytest.approx(c, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["test_vit.r160_in1k", "resnet18.a1_in1k"])
+def test_timm_features_are_those_of_its_own_pipeline_on_the_original_files(hub, name):
+    save("set/a.png", np.random.RandomState(0).randint(256, size=(200, 300, 3), dtype="u1"))
+    probe.main([f"timm:{name}", *"--data set --image-size 8 --export x.npz".split()])
+    model = hub.create_model(name, num_classes=0).eval()
+    transform = hub.data.create_transform(**hub.data.resolve_model_data_config(model))
+    expected = model(transform(Image.open("set/a.png"))[None])
+    found = torch.tensor(np.load("x.npz")["features"])
+    torch.testing.assert_close(
+        found, expected, atol=1e-4 * float(expected.detach().max()), rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("full", "timm", "expected"),
+    [
+        (
+            70,
+            90,
+            ["Use timm:x", "20.0 points above frugal, 400", "still rising", "probe.py timm:x"],
+        ),
+        (
+            61,
+            40,
+            [
+                "Use frugal, 400",
+                "level with frugal, 100",
+                "not rising",
+                "probe.py n400/s1/final.pt",
+            ],
+        ),
+    ],
+)
+def test_the_verdict_follows_the_figures(capsys, full, timm, expected):
+    usual = {"task": "t", "data": "my set", "protocol": "logistic+shots=10+draws=4+bands=3,2,1"}
+    usual |= {"shots": 10, "spread": 1, "test_images": 1000, "epoch": 9, "seed": 1, "n": 0}
+    rows = [{"checkpoint": "timm:x", "method": "timm:x", "last": timm}]
+    for seed, gap in ((1, -0.5), (2, 0.5)):
+        for n, last in ((100, 60), (400, full)):
+            path = f"n{n}/s{seed}/final.pt"
+            rows.append(
+                {"checkpoint": path, "method": "frugal", "n": n, "seed": seed, "last": last + gap}
+            )
+    write_csv(Path("p.csv"), [usual | r | {"best": r["last"], "balanced": r["last"]} for r in rows])
+    plot.main(["verdict", "p.csv"])
+    said = capsys.readouterr().out
+    assert all(words in said for words in [*expected, "--data 'my set' --bands 3,2,1 --predict"])
