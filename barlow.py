@@ -98,8 +98,8 @@ class Model(nn.Module):
         return view(solarize=0.0), view(solarize=0.2)
 
     def forward(self, view_a: Tensor, view_b: Tensor) -> Tensor:
-        z_a = self.projector(self.encoder(view_a))  # (B, D). One pass for each view, so that
-        z_b = self.projector(self.encoder(view_b))  # BatchNorm never mixes the two.
+        y_a, y_b = common.each_view(self.encoder, view_a, view_b)  # the features
+        z_a, z_b = self.projector(y_a), self.projector(y_b)  # (B, D); BatchNorm sees one at a time
         with torch.autocast(z_a.device.type, enabled=False):  # a million squares want fp32
             return barlow_loss(z_a.float(), z_b.float(), self.cfg.redundancy_weight)
 

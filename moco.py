@@ -113,10 +113,11 @@ class Model(nn.Module):
         return view(solarize=0.0), view(solarize=0.2)
 
     def forward(self, view_a: Tensor, view_b: Tensor) -> Tensor:
-        z_a, z_b = (self.projector(self.encoder(view)) for view in (view_a, view_b))
+        z_a, z_b = (self.projector(y) for y in common.each_view(self.encoder, view_a, view_b))
         q_a, q_b = self.predictor(z_a).float(), self.predictor(z_b).float()
         with torch.no_grad():
-            k_a, k_b = (self.teacher(view).float() for view in (view_a, view_b))
+            encoder, projector = self.teacher
+            k_a, k_b = (projector(y).float() for y in common.each_view(encoder, view_a, view_b))
         with torch.autocast(q_a.device.type, enabled=False):
             tau = self.cfg.temperature
             return contrastive_loss(q_a, k_b, tau) + contrastive_loss(q_b, k_a, tau)

@@ -98,7 +98,7 @@ own() {
   picked=$(PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} "$python" -m small_data_ssl.scoring.own "$DATA" "$results")
   for name in methods sizes seeds epochs device shots classes pretrained column bands cache; do
     read -r $name
-  done <<<"$picked"
+  done <<<"${picked//$'\r'/}" # Windows ends lines with two characters
   local images=(--data "$DATA" --cache "$cache" ${column:+--label-column "$column"} ${bands:+--bands "$bands"})
   local baselines="colour $pretrained" first=${sizes%% *}
   for n in $sizes; do for seed in $seeds; do for method in $methods; do

@@ -34,11 +34,11 @@ def tests(args: argparse.Namespace) -> Result:
 
 
 def benchmark(args: argparse.Namespace) -> Result:
-    """The goals: 10 times the thesis' stack, and twice the tuned one."""
+    """The goals: 40% of the card's own best matrix rate, and twice the tuned stack's speed."""
     cases = "barlow:ours barlow:thesis barlow:tuned monitor:ours monitor:thesis"
     rows = speed.measure(speed.parse([*cases.split(), "--device", args.device, *args.flags]))
-    gains = {row["case"]: row.get("ours_is_faster_by", 0) for row in rows}
-    return {"passed": gains["barlow:thesis"] >= 10 and gains["barlow:tuned"] >= 2, "rows": rows}
+    share, gain = rows[0].get("matmul_share", 0), rows[2].get("ours_is_faster_by", 0)
+    return {"passed": share >= 0.4 and gain >= 2, "rows": rows}
 
 
 def methods(args: argparse.Namespace) -> Result:

@@ -1,6 +1,6 @@
 """The rivals: each method built the usual way, from lightly, timm or transformers and a DataLoader.
 
-Each has the sizes, views and optimiser of our script's defaults. I-JEPA has no short equivalent.
+Each has the sizes, views and optimiser of our script's defaults.
 """
 
 import copy
@@ -20,6 +20,7 @@ from torchvision.transforms.functional import to_pil_image
 from transformers import ViTConfig, ViTModel
 
 import common
+import ijepa
 from small_data_ssl import machine
 
 
@@ -114,7 +115,30 @@ class Mae(Peer):
         return nn.functional.mse_loss(self.decoder.predict(utils.get_at_index(x, hide)), target)
 
 
+class Ijepa(Peer):
+    """lightly's masked ViT and predictor. Our script draws the masks, so that their sizes agree."""
+
+    def __init__(self, arch: str) -> None:
+        super().__init__()
+        vit = timm_vit(arch)
+        self.transform = transforms.MAETransform(64, min_scale=0.5)  # a crop and a flip
+        self.student = modules.MaskedVisionTransformerTIMM(vit)
+        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+        self.predictor = modules.IJEPAPredictorTIMM(64, 6, vit.embed_dim, 192, 3)
+        self.masks = ijepa.Masks(ijepa.Config(), grid=8)
+
+    def forward(self, view: Tensor) -> Tensor:
+        contexts, targets = (list(masks.unbind(dim=1)) for masks in self.masks(len(view)))
+        with torch.no_grad():  # these ViTs have a CLS token, which is left out
+            tokens = self.teacher.encode(view)[:, 1:]
+            tokens = nn.functional.layer_norm(tokens, tokens.shape[-1:])
+            answers = torch.cat([utils.get_at_index(tokens, target) for target in targets])
+        seen = self.student.encode(view, idx_keep=contexts[0] + 1)
+        return nn.functional.smooth_l1_loss(self.predictor(seen, contexts, targets), answers)
+
+
 PEERS: dict[str, Callable[[str], Peer]] = {"barlow": Barlow, "moco": Moco, "dino": Dino, "mae": Mae}
+PEERS["ijepa"] = Ijepa
 
 
 class Views(Dataset[list[Tensor]]):

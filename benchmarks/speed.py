@@ -5,12 +5,13 @@
 Each case, METHOD:STACK, has a fresh process, so that none inherits another's memory or settings.
 `ours` is the script's own main at its defaults, augmentation included; `ours-off`, `ours-on` and
 `ours-graphs` set its --compile. peers.py has the other stacks. `monitor` is a kNN reading and
-`probe` a VTAB probe, each of 2,000 images.
+`probe` a VTAB probe, each of 2,000 images. `small` is the script with run_all.sh's small recipe.
 """
 
 import argparse
 import importlib
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import common
@@ -33,7 +35,9 @@ from small_data_ssl.plumbing import InputError, Parser, bounded, launch, note, w
 
 Row = dict[str, Any]
 CASES = """barlow:ours barlow:thesis barlow:tuned moco:ours moco:lightly dino:ours dino:lightly
-    mae:ours mae:lightly ijepa:ours monitor:ours monitor:thesis probe:ours""".split()
+    mae:ours mae:lightly ijepa:ours ijepa:lightly frugal:ours monitor:ours monitor:thesis
+    probe:ours barlow:small moco:small dino:small mae:small ijepa:small frugal:small""".split()
+ROOT = Path(__file__).resolve().parent.parent
 
 
 class Enough(Exception):
@@ -60,8 +64,23 @@ def now(device: torch.device) -> float:
     return time.time()
 
 
+def small_recipe(method: str) -> list[str]:
+    """Its flags, from where a reader finds them."""
+    text = (ROOT / "run_all.sh").read_text("utf-8").replace("\\\n", "")
+    body = text.partition("small_recipe() {")[2].partition("}")[0]
+    return " ".join(re.findall(rf"^ +(?:{method}\) )?echo ([^;\n]*)", body, re.M)).split()
+
+
+def script_and_settings(method: str, stack: str, args: argparse.Namespace) -> tuple[Any, Any]:
+    script = importlib.import_module("extras.frugal" if method == "frugal" else method)
+    flags = small_recipe(method) if stack.startswith("small") else ["--arch", args.arch]
+    cfg = common.parse(script.Config, flags)
+    cfg.batch_size = args.batch_size or cfg.batch_size
+    return script, cfg
+
+
 def train_ours(method: str, stack: str, clock: Clock, args: argparse.Namespace) -> None:
-    script, next_batch = importlib.import_module(method), common.Run._batch
+    (script, cfg), next_batch = script_and_settings(method, stack, args), common.Run._batch
 
     def timed(run: common.Run) -> Tensor:
         clock.tick()
@@ -71,8 +90,8 @@ def train_ours(method: str, stack: str, clock: Clock, args: argparse.Namespace) 
     timing = mock.patch.object(common.Run, "_batch", timed)
     no_saving = mock.patch.object(common.Journal, "save_progress")
     with tempfile.TemporaryDirectory() as out, timing, no_saving:
-        cfg = script.Config(data="shapes", arch=args.arch, device=args.device, out=f"{out}/run")
-        cfg.compile, cfg.batch_size = stack[5:] or "auto", args.batch_size or cfg.batch_size
+        cfg.data, cfg.device, cfg.out = "shapes", args.device, f"{out}/run"
+        cfg.compile = stack.partition("-")[2] or "auto"
         cfg.eval_every = cfg.save_every = 0
         script.main(cfg)
 
@@ -115,10 +134,11 @@ def peak_gigabytes(device: torch.device) -> float | None:
 
 def run_case(args: argparse.Namespace) -> Row:
     job, stack = args.cases[0].split(":")
-    is_ours, is_training = stack.startswith("ours"), job not in ("monitor", "probe")
+    is_ours, is_training = stack.startswith(("ours", "small")), job not in ("monitor", "probe")
     # pick_device also tunes the allocator, which is part of our stack and not of a rival's.
     device = machine.pick_device(args.device) if is_ours else torch.device(args.device)
-    warm_up, steps = (2, args.steps or 4) if device.type == "cpu" else (10, args.steps or 100)
+    is_slow = device.type == "cpu" and not stack.startswith("small")
+    warm_up, steps = (2, args.steps or 4) if is_slow else (10, args.steps or 100)
     clock = Clock(device, *((warm_up, steps) if is_training else (1, 1 + steps // 20)))
     with suppress(Enough):
         if not is_training:
@@ -130,7 +150,8 @@ def run_case(args: argparse.Namespace) -> Row:
 
             pixels = sources.for_pretraining("shapes", 64, "data")[0].pixels
             model = peers.PEERS[job](args.arch)
-            loop = peers.steps(model, pixels, args.batch_size or 250, device, stack)
+            batch_size = script_and_settings(job, stack, args)[1].batch_size
+            loop = peers.steps(model, pixels, batch_size, device, stack)
         for _ in loop:
             clock.tick()
     first, warm, end = clock.times
@@ -139,17 +160,44 @@ def run_case(args: argparse.Namespace) -> Row:
     return {"seconds": seconds, "first": first, "compile": extra, "peak": peak_gigabytes(device)}
 
 
-def arithmetic(job: str, args: argparse.Namespace) -> int:
-    """The floating-point operations in the matrix products of one of our steps."""
-    with FlopCounterMode(display=False) as counter, mock.patch.object(torch, "autocast"):
+def dry_step(job: str, args: argparse.Namespace, stack: str, counter: Any) -> None:
+    """One of our steps but for its update, on tensors that have shapes and no values."""
+    with mock.patch.object(torch, "autocast"):
         if job in ("monitor", "probe"):
-            common.ViT(args.arch).to("meta")(torch.empty(2000, 3, 64, 64, device="meta"))
-        else:
-            script = importlib.import_module(job)
-            model = script.Model(cfg := script.Config(arch=args.arch)).to("meta")
-            images = torch.empty(args.batch_size or cfg.batch_size, 3, 64, 64, device="meta")
+            encoder = common.ViT(args.arch).to("meta")
+            with counter:
+                encoder(torch.empty(2000, 3, 64, 64, device="meta"))
+            return
+        script, cfg = script_and_settings(job, stack, args)
+        model = script.Model(cfg).to("meta")
+        images = torch.empty(cfg.batch_size, 3, cfg.image_size, cfg.image_size, device="meta")
+        with counter:
             model(*model.views(images)).backward()
+
+
+def arithmetic(job: str, args: argparse.Namespace, stack: str = "ours") -> int:
+    """The floating-point operations in a step's matrix products."""
+    dry_step(job, args, stack, counter := FlopCounterMode(display=False))
     return counter.get_total_flops()
+
+
+class Launches(TorchDispatchMode):
+    """Counts the operations that compute. Uncompiled, a GPU launches a kernel for each."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not (func.is_view or "view" in func.__name__ or "empty" in func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def launches(job: str, args: argparse.Namespace, stack: str = "ours") -> int:
+    def fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # as a GPU's, it is one operation
+        return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, True)[0]
+
+    with mock.patch.object(machine.F, "scaled_dot_product_attention", fused):
+        dry_step(job, args, stack, counter := Launches())
+    return counter.count
 
 
 def matmul_rate(device: torch.device) -> float:
@@ -184,16 +232,21 @@ def measure(args: argparse.Namespace) -> list[Row]:
             row["error"] = (child.stderr.strip().splitlines() or ["killed"])[-1]
         else:
             timing = json.loads(child.stdout.splitlines()[-1])
-            share = arithmetic(case.split(":")[0], args) / timing["seconds"] / rate
+            job, stack = case.split(":")
+            share = arithmetic(job, args, stack) / timing["seconds"] / rate
             row |= {"steps_per_second": float(f"{1 / timing['seconds']:.4g}")}
             row |= {"matmul_share": round(share, 3), "peak_gb": round(timing["peak"] or 0, 2) or ""}
+            if stack in ("ours", "small"):
+                row["launches"] = launches(job, args, stack)
             row |= {"start_seconds": round(timing["first"] - began, 1)}
             row |= {"compile_seconds": round(timing["compile"], 1)}
         rows.append(row)
         note(", ".join(f"{key} {value}" for key, value in row.items() if key != "hardware"))
     speeds = {row["case"]: row["steps_per_second"] for row in rows if "error" not in row}
     for row in rows:
-        if row["case"] in speeds and (ours := speeds.get(row["case"].split(":")[0] + ":ours")):
+        job, stack = row["case"].split(":")
+        ours = speeds.get(f"{job}:small" if stack.startswith("small") else f"{job}:ours")
+        if row["case"] in speeds and ours:
             row["ours_is_faster_by"] = round(ours / speeds[row["case"]], 2)
     return rows
 
@@ -202,14 +255,16 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser = Parser(description=__doc__)
     add = parser.add_argument
     add("cases", nargs="*", default=CASES, help=f"default: {' '.join(CASES)}")
-    add("--steps", type=bounded(int, 1), help="timed ones (default: 100, or 4 on a CPU)")
+    add(
+        "--steps", type=bounded(int, 1), help="timed ones (default: 100, or 4 of ViT-Tiny on a CPU)"
+    )
     add("--arch", choices=("micro", "tiny", "small"), default="tiny", help="default: tiny")
     add("--batch-size", type=bounded(int, 2), help="default: each script's")
     add("--device", default="auto", help="auto (default), cpu, mps, cuda or cuda:N")
     add("--out", type=Path, default="runs/benchmark.csv", help="default: %(default)s")
     add("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
-    methods = [case for case in CASES if case.endswith(":ours")][:5]
+    methods = [c for c in CASES if re.fullmatch("(?!monitor|probe).*:(ours|small)", c)]
     known = [*CASES, *(f"{case}-{mode}" for case in methods for mode in ("off", "on", "graphs"))]
     if unknown := [case for case in args.cases if case not in known]:
         raise InputError(f"there is no case {unknown[0]}; --help lists them")
@@ -223,7 +278,7 @@ def main(argv: list[str] | None = None) -> None:
         return
     write_csv(args.out, rows := measure(args), ("case", "steps_per_second", "ours_is_faster_by"))
     for row in rows:
-        if "ours_is_faster_by" in row and not row["case"].endswith(":ours"):
+        if "ours_is_faster_by" in row and not row["case"].endswith((":ours", ":small")):
             print(f"{row['case']}: ours is {row['ours_is_faster_by']} times as fast")
     note(f"written to {args.out}")
 

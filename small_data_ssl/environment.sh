@@ -3,13 +3,14 @@
 # use_python EXTRAS MODULE...: sets $python to one that has the modules, installing them if need be.
 use_python() {
   local extras=$1 base=${PYTHON:-python3} venv=$root/.venv/bin/python
+  case $OSTYPE in msys* | cygwin*) base=${PYTHON:-python} venv=$root/.venv/Scripts/python.exe ;; esac
   local has='import importlib.metadata as m, importlib.util as u, sys
 assert sys.version_info >= (3, 10) and all(map(u.find_spec, sys.argv[1:]))
 assert [int(part) for part in m.version("torch").split(".")[:2]] >= [2, 6]'
   shift
   for python in "${PYTHON:-$venv}" "$venv" "$base"; do
     if "$python" -c "$has" torch torchvision numpy tqdm "$@" >/dev/null 2>&1; then
-      python=$("$python" -c 'import sys; print(sys.executable)')
+      python=$("$python" -c 'import sys; print(sys.executable, end="")')
       return
     fi
   done

@@ -4,12 +4,15 @@ Nothing here changes the mathematics. docs/speed.md has what each part is worth.
 """
 
 import ctypes
+import os
 import platform
+import shutil
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 import torch
+import torch._functorch.config as autograd_settings
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -24,6 +27,7 @@ def pick_device(name: str = "auto") -> torch.device:
         name = "cuda"
     elif name == "auto":
         name = "mps" if torch.backends.mps.is_available() else "cpu"
+        warn_of_an_idle_gpu()
     try:
         if (wanted := torch.device(name)).type == "cuda" and wanted.index is not None:
             torch.cuda.set_device(wanted)  # or GPU 0 would be asked what this one can do
@@ -33,6 +37,19 @@ def pick_device(name: str = "auto") -> torch.device:
     if device.type == "cpu":
         keep_freed_memory()
     return device
+
+
+def warn_of_an_idle_gpu() -> None:
+    """On Windows, pip's usual torch has no CUDA. Anywhere, a driver can be too old for torch's."""
+    is_hidden = os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if shutil.which("nvidia-smi") and not is_hidden:
+        cause = f"found no card and driver for CUDA {torch.version.cuda}"
+        note(
+            f"warning: this machine has NVIDIA's driver, but torch "
+            f"{cause if torch.version.cuda else 'was built without CUDA'}, so the CPU does the "
+            "work. This gets a torch to suit the driver: pip install uv, then uv pip install "
+            "--reinstall --torch-backend auto torch torchvision"
+        )
 
 
 def keep_freed_memory() -> None:
@@ -80,6 +97,8 @@ def fused_where_faster(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def fastest(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if q.is_cpu and q.dtype == torch.bfloat16:
             return attend(q, k, v)
+        if q.is_mps:  # from torch 2.8 to 2.11 it misreads permuted inputs: pytorch issue 181133
+            q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         return F.scaled_dot_product_attention(q, k, v)
 
     return fastest
@@ -106,6 +125,7 @@ def pick_compile(device: torch.device, steps: int, processes: int, mode: str = "
     if device.type != "cuda" or steps < 1000 or processes > 1 or platform.system() != "Linux":
         return "off"
     is_recent = torch.cuda.get_device_capability(device) >= (8, 0)
+    is_recent &= hasattr(autograd_settings, "backward_pass_autocast")  # see compile_options
     return "on" if is_recent and can_compile(device) else "off"
 
 
@@ -121,6 +141,9 @@ def can_compile(device: torch.device) -> bool:
 
 def compile_options(mode: str) -> dict[str, Any]:
     """For torch.compile. fallback_random keeps the random numbers those of the plain path."""
+    # Or backward is compiled under forward's autocast, and the fp32 losses get bf16 gradients.
+    if hasattr(autograd_settings, "backward_pass_autocast"):
+        autograd_settings.backward_pass_autocast = "off"
     options = {"fallback_random": True, "triton.cudagraphs": mode == "graphs"}
     return {"dynamic": False, "options": options}
 

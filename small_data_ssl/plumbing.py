@@ -11,6 +11,7 @@ import math
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import field, fields, is_dataclass
@@ -95,7 +96,7 @@ def launch(main: Callable[[], object]) -> None:
     except RuntimeError as error:
         if cause := re.search(r".*(C(\+\+)? compiler|working triton).*", str(error)):
             sys.exit(f"error: cannot compile: {cause[0].strip()}; use --compile off")
-        if not re.search("out of memory|can't allocate memory", str(error)):
+        if not re.search("out of memory|can't allocate memory|not enough memory", str(error)):
             raise
         sys.exit("error: out of memory; try a smaller --batch-size")
     except KeyboardInterrupt:
@@ -111,9 +112,20 @@ def atomic(path: Path) -> Iterator[Path]:
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         yield partial
-        partial.replace(path)
+        rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def rename(old: Path, new: Path) -> None:
+    """Windows refuses while another program holds the file, as a virus scanner briefly does."""
+    for wait in (0.1, 0.2, 0.5, 1, 2):
+        try:
+            old.replace(new)
+            return
+        except PermissionError:
+            time.sleep(wait)
+    raise PermissionError(f"cannot replace {new}; close any program that has it open")
 
 
 @contextmanager

@@ -1,6 +1,10 @@
 """That the benchmark and gpu-check measure what they say. Nothing here asserts a speed."""
 
 import json
+import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,6 +33,40 @@ def test_a_barlow_step_is_about_a_teraflop():
     assert counted == pytest.approx(3 * tokens * (11 * block + last), rel=0.04)
 
 
+def test_one_pass_over_both_views_halves_the_encoders_launches(monkeypatch):
+    args = SimpleNamespace(arch="tiny", batch_size=None)
+    one = speed.launches("barlow", args)
+    monkeypatch.setattr(speed.common, "each_view", lambda encoder, *views: map(encoder, views))
+    saved = speed.launches("barlow", args) - one
+    assert saved > 12 * (12 + 8)  # in each block, a sum for each weight and 8 products or more
+
+
+def test_the_small_cases_have_the_flags_of_the_laptop_runs():
+    planned = subprocess.check_output(
+        ["bash", ROOT / "run_all.sh", "jobs", "laptop"], env=os.environ | {"PYTHON": sys.executable}
+    )
+    for method in ("barlow", "moco", "dino", "mae", "ijepa", "frugal"):
+        flags = " ".join(speed.small_recipe(method))
+        assert re.search(rf"{method}.py .* --n 50 {flags} --epochs", planned.decode())
+
+
+@pytest.mark.parametrize(
+    ("share", "gain", "passed"), [(0.4, 2, True), (0.39, 9, False), (0.9, 1.9, False)]
+)
+def test_gpu_check_asks_for_a_share_of_the_card_and_twice_the_tuned_peer(
+    share, gain, passed, monkeypatch
+):
+    def rows(args):
+        known = {
+            "barlow:ours": {"matmul_share": share},
+            "barlow:tuned": {"ours_is_faster_by": gain},
+        }
+        return [known.get(case, {}) for case in args.cases]
+
+    monkeypatch.setattr(speed, "measure", rows)
+    assert gpu_check.benchmark(SimpleNamespace(device="cpu", flags=[]))["passed"] == passed
+
+
 @pytest.mark.filterwarnings("ignore:This DataLoader")
 @pytest.mark.parametrize("case", [c for c in speed.CASES if c != "barlow:tuned"])
 def test_each_case_runs(case, monkeypatch, data):
@@ -43,6 +81,7 @@ def test_each_case_runs(case, monkeypatch, data):
     flags = "--arch micro --batch-size 4 --steps 1 --device cpu".split()
     timing = speed.run_case(speed.parse([case, *flags]))
     warm_up = 1 if case.startswith(("monitor", "probe")) else 2  # steps of 2 s, within those 7 s
+    warm_up = 3.5 if case.endswith("small") else warm_up  # its ten leave nothing for compiling
     assert (timing["first"], timing["seconds"], timing["compile"]) == (100, 2, 7 - 2 * warm_up)
 
 

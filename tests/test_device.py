@@ -4,23 +4,28 @@ By default this runs on the CPU, and traces each graph without generating code. 
 TEST_DEVICE=cpu, uses that device and the real compiler, which takes minutes.
 """
 
+import contextlib
 import copy
 import importlib
 import itertools
 import os
+import re
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import METHODS, read_csv, toy_flags, train
+from helpers import METHODS, ROOT, assert_same_run, read_csv, toy_flags, train
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import barlow
 import common
+import moco
 import probe
 from small_data_ssl import machine
 from small_data_ssl.plumbing import InputError
+from small_data_ssl.training import checkpoints, parallel
 
 DEVICE = os.getenv("TEST_DEVICE", "cpu")
 MODES = ["on", "graphs"] if DEVICE.startswith("cuda") else ["on"]
@@ -182,6 +187,121 @@ def test_a_machine_without_a_compiler_is_told_so(capsys):
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}):
         assert not machine.can_compile(torch.device("cpu"))
     assert "not compiling" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="it lacks backward_pass_autocast")
+@pytest.mark.parametrize("loss", [barlow.barlow_loss, moco.contrastive_loss])
+def test_an_fp32_loss_keeps_fp32_gradients_when_compiled(loss):
+    """The scripts leave autocast for their losses. Backward must not come back under it."""
+    a, b = torch.randn(2, 16, 32, requires_grad=True)
+
+    def as_in_a_script(a, b):
+        with torch.autocast("cpu", enabled=False):
+            return loss(a, b, 0.2)
+
+    def error():
+        torch.compiler.reset()
+        with torch.autocast("cpu", torch.bfloat16):
+            value = torch.compile(as_in_a_script, backend="aot_eager")(a, b)
+        fast, plain = (torch.autograd.grad(x, a)[0] for x in (value, loss(a, b, 0.2)))
+        return (fast - plain).norm() / plain.norm()
+
+    with machine.autograd_settings.patch(backward_pass_autocast="same_as_forward"):
+        assert error() > 1e-3  # torch's default
+        machine.compile_options("on")
+        assert error() < 1e-5
+
+
+@pytest.mark.parametrize(("encoder", "passes"), [("micro", 1), ("resnet50", 2)])
+def test_off_the_cpu_both_views_go_through_a_vit_at_once(encoder, passes, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    with torch.device("meta"):
+        model = barlow.Model(barlow.Config(arch=encoder, image_size=16))
+    sizes = {model.encoder: [], model.projector: []}
+    for module in sizes:
+        module.register_forward_hook(lambda m, _, output: sizes[m].append(len(output)))
+    model(*torch.empty(2, 4, 3, 16, 16, device="meta"))
+    assert list(sizes.values()) == [[8 // passes] * passes, [4, 4]]  # BatchNorm sees one view
+
+
+@pytest.mark.parametrize(("card", "visible"), [(True, None), (False, None), (True, "")])
+def test_an_idle_gpu_is_named(card, visible, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(machine.shutil, "which", lambda name: card and name)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    if visible is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    machine.pick_device("cpu")
+    assert not capsys.readouterr().err
+    assert machine.pick_device().type == "cpu"
+    assert ("built without CUDA" in capsys.readouterr().err) == (card and visible is None)
+
+
+def test_attention_on_a_mac_gets_contiguous_inputs(monkeypatch):
+    seen = []
+    monkeypatch.setattr(torch.Tensor, "is_mps", True, raising=False)
+    monkeypatch.setattr(machine.F, "scaled_dot_product_attention", lambda *x: seen.extend(x))
+    common.attend(*torch.rand(2, 5, 3, 2, 4).permute(2, 0, 3, 1, 4))
+    assert [x.is_contiguous() for x in seen] == [True] * 3
+
+
+def test_weights_that_a_gpu_shares_are_stored_once(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "cpu", torch.Tensor.clone)  # as from another device
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    saved = checkpoints.on_cpu({"encoder": model[0].state_dict(), "model": model.state_dict()})
+    assert saved["encoder"]["weight"] is saved["model"]["0.weight"]
+    assert saved["model"]["0.weight"].data_ptr() != model[0].weight.data_ptr()
+
+
+def test_a_held_file_is_tried_again_and_a_held_log_ends_no_run(data, finished, monkeypatch, capsys):
+    replace, refusals = Path.replace, itertools.cycle([True, True, False])
+
+    def as_on_windows(old, new):
+        if Path(new).name == "log.csv" or next(refusals):
+            raise PermissionError(13, "Access is denied", str(new))
+        return replace(old, new)
+
+    expected = finished("barlow")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", as_on_windows)
+        patch.setattr(time, "sleep", lambda _: None)
+        run = train(data)
+    assert "log.csv" in capsys.readouterr().err and not (run / "log.csv").exists()
+    assert_same_run(train(data), expected)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_processes_part_only_after_success(fails, monkeypatch):
+    farewells = []
+    monkeypatch.setattr(parallel, "PROCESSES", 2)
+    monkeypatch.setattr(parallel.atexit, "register", farewells.append)
+    with contextlib.suppress(ZeroDivisionError), parallel.parting_after_success():
+        _ = 1 / (not fails)
+    assert len(farewells) == (not fails)
+
+
+def test_the_lesson_uses_no_private_name_of_torch():
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")]:
+        assert not re.search(r"torch(\.\w+)*\._[a-z]", path.read_text("utf-8")), path
+
+
+@pytest.mark.slow
+def test_compiling_with_no_compiler_is_one_line(data):
+    torch.compiler.reset()
+    settings = {"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}
+    with torch._inductor.config.patch(settings), pytest.raises(SystemExit) as stop:
+        common.launch(lambda: train(data, flags="--compile on --eval-every 0"))
+    assert re.fullmatch("error: cannot compile: .*compiler.*; use --compile off", stop.value.code)
+
+
+def test_windows_words_for_no_memory_are_known_too():
+    def fail():
+        raise RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes.")
+
+    with pytest.raises(SystemExit, match="out of memory"):
+        common.launch(fail)
 
 
 def test_running_out_of_memory_is_one_line():

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from statistics import fmean
 from typing import Any
 
-from small_data_ssl.figures.points import TWIN, Panel, Point
+from small_data_ssl.figures.points import MARKS, TWIN, Panel, Point
 from small_data_ssl.figures.published import PUBLISHED
 from small_data_ssl.plumbing import InputError, printable
 
@@ -24,7 +24,8 @@ VARIANTS = (("-", "o"), ("-.", "s"), ((0, (1, 1)), "^"), ((0, (8, 2)), "v"), ("-
 def group(name: str, points: list[Point], published: bool) -> dict[Panel, Curves]:
     panels: dict[Panel, Curves] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for panel, series, x, y in points:
-        panels[panel][f"{series}, closure" if y is None else series][x].append(y)
+        is_unnamed_mark = y is None and not series.endswith(MARKS)
+        panels[panel][series + MARKS[0] if is_unnamed_mark else series][x].append(y)
     methods = {point.series.split()[0] for point in points} | {"random"}
     ours = {panel.title: panel for panel in panels}
     for (title, series), curve in PUBLISHED.get(name, {}).items() if published else ():
@@ -59,7 +60,9 @@ def looks(panels: dict[Panel, Curves]) -> dict[str, tuple[str, int]]:
     colours, found = dict(COLOURS), {}
     variants: dict[str, list[str]] = defaultdict(list)
     for series in (series for curves in panels.values() for series in curves):
-        name = series.removeprefix(PAPER).removesuffix(", closure").removesuffix(TWIN)
+        name = series.removeprefix(PAPER)
+        for suffix in (*MARKS, TWIN):
+            name = name.removesuffix(suffix)
         method = name.split()[0].rstrip(",")
         if method not in colours:  # by its name too, unless that colour is taken in this figure
             free = [c for c in SPARE_COLOURS if c not in colours.values()] or SPARE_COLOURS
@@ -76,7 +79,7 @@ def draw_series(
     dashes, marker = VARIANTS[variant % len(VARIANTS)]
     is_published, xs = series.startswith(PAPER), in_order(curve)
     style: dict[str, Any] = {"color": colour, "label": series}
-    if series.endswith(", closure"):
+    if series.endswith(MARKS):
         for i, x in enumerate(xs):
             axes.axvline(x, linestyle="--", linewidth=1, **style | ({"label": None} if i else {}))
         return

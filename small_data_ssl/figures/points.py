@@ -17,6 +17,7 @@ from small_data_ssl.scoring.scores import Row
 STAND_INS = ("random", "pixels", "colour", "timm")  # their scores are levels across a panel
 RUN = ("method", "n", "seed", "flags", "deficit")  # what makes two runs the same experiment
 TWIN = ", untrained"
+MARKS = (", closure", ", levels off with no hump")  # of a Fisher trace; they are vertical lines
 
 
 class Panel(NamedTuple):
@@ -250,7 +251,9 @@ def fisher(results: Results) -> Iterator[Point]:
                 epoch, series = int(row["epoch"]), results.series(run)
                 points.append(Point(panel, series, epoch, number(row["trace"], str(run["folder"]))))
                 if name == "fisher" and row.get("closure") == "1":
-                    closures.append((series, epoch))
+                    closures.append((series + MARKS[0], epoch))
+                elif name == "fisher" and row.get("levels_off") == "1":
+                    closures.append((series + MARKS[1], epoch))
     points += by_epoch(results)
     yield from points
     for panel in dict.fromkeys(point.panel for point in points):
@@ -286,7 +289,7 @@ def distillation(results: Results) -> Iterator[Point]:
     for row in results.rows:
         name, *changes = row["protocol"].split("+")
         if name in ("finetune", "distill"):
-            weights = [change for change in changes if change.startswith("weight=")]
+            weights = [change for change in changes if change.startswith(("weight=", "relative"))]
             start = "distilled" if name == "distill" else stage(row, results)
             protocol = "+".join(["fine-tuned", *(c for c in changes if c not in weights)])
             row = row | {"protocol": protocol}

@@ -4,6 +4,7 @@ import os
 import pickle
 import re
 import tarfile
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
@@ -176,7 +177,8 @@ def load_arrays(path: Path, size: int, cache: Path, how: Reading) -> dict[str, I
 def load_cifar10(size: int, cache: Path) -> dict[str, Images]:
     arrays = {}
     listing = Layout("CIFAR-10", {"train": [], "test": []}, CIFAR_CLASSES)
-    with tarfile.open(download("cifar10", cache)) as archive:
+    with tarfile.open(download("cifar10", cache)) as archive, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"dtype\(\): align")  # NumPy 2.4, of these old pickles
         for member in archive:
             if "_batch" in Path(member.name).name and (file := archive.extractfile(member)):
                 batch = pickle.load(file, encoding="latin1")  # safe: the checksum has been checked

@@ -14,6 +14,18 @@ MOST_DRAWN = 60  # the confusions of more classes fit neither a figure nor a spr
 class History(list[float]):
     """Test accuracy in percent after each epoch, and the last epoch's predictions."""
 
+    def __init__(self) -> None:
+        self.terms: list[list[float]] = []  # in distillation, each epoch's two terms of the loss
+
+    def loss_columns(self) -> Row:
+        """Each term in the first epoch and in the last."""
+        ends = {"first": self.terms[0], "last": self.terms[-1]} if self.terms else {}
+        return {
+            f"{name}_{end}": f"{value:.4g}"
+            for end, values in ends.items()
+            for name, value in zip(("cross_entropy", "distillation"), values, strict=True)
+        }
+
     def record(self, predictions: Tensor, labels: Tensor) -> "History":
         self.predictions = predictions.cpu()
         self.append(100 * int((self.predictions == labels).sum()) / len(labels))

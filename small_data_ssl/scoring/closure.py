@@ -2,21 +2,34 @@
 
 The critical-periods paper (section 4.2) says that the period closes when the slope has stayed under
 a tolerance for p readings. It gives no numbers, so all of those here are our choice.
+
+An untrained network's gradient is large, and fades over some epochs. That start-up is not the
+paper's hump, which has to rise first. Traces span orders of magnitude, so we work on logarithms.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+
+LEAST_RISE = 1.2  # a hump is this many times the trough before it, or more
 
 
 @dataclass(frozen=True)
 class Rule:
-    """In shares of the peak and of the run, so it suits any loss and any number of readings."""
+    """In shares of the hump and of the run, so it suits any loss and any number of readings."""
 
-    tolerance: float = 0.05  # flat: changing by less than this share of the peak in 10% of the run
+    tolerance: float = 0.05  # flat: changing by less than this share of the hump in 10% of the run
     drop: float = 0.2  # past the peak: lower than it by this share, or a broad top would be flat
     patience: int | None = None  # p; otherwise 5% of the readings, and at least 3
+
+
+class Shape(NamedTuple):
+    peak: int | None = None  # the epoch of the hump, if the trace ever rises
+    level: int | None = None  # where it levels off. After a hump, that is the paper's closure
+    only_falls: bool = False
 
 
 def smooth(epochs: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -30,21 +43,60 @@ def smooth(epochs: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return heights, slopes
 
 
+def noise_of(logs: np.ndarray) -> float:
+    """One reading's standard deviation, from how far readings lie from their neighbours' mean."""
+    if len(logs) < 8:
+        return 0  # with so few, a bend cannot be told from noise
+    return float(np.median(np.abs(np.diff(logs, 2)))) / (0.6745 * math.sqrt(6))
+
+
+def hump(logs: np.ndarray) -> tuple[int, float] | None:
+    """The place and height of the top after the surest rise, if noise cannot explain that rise.
+
+    A brief hump shows in means of few readings, and a noisy one in means of many, so try three.
+    """
+    spread = 2 * math.sqrt(2 * math.log(len(logs))) + 0.8  # noise alone rarely spans this many sd
+    found, surest = None, spread * noise_of(logs)
+    for width in (max(1, len(logs) // parts) for parts in (100, 30, 10)):
+        means = np.convolve(logs, np.ones(width) / width, "valid")
+        rises = means - np.minimum.accumulate(means)  # above the lowest point so far
+        if rises.max() > math.log(LEAST_RISE) and rises.max() * math.sqrt(width) > surest:
+            surest, trough = rises.max() * math.sqrt(width), means[: rises.argmax()].argmin()
+            top = trough + means[trough:].argmax()
+            found = int(top) + width // 2, math.exp(means[top])
+    return found
+
+
+def describe(epochs: Sequence[int], values: Sequence[float], rule: Rule) -> Shape:
+    """It levels off at the first of p flat readings in a row, well below its top."""
+    x, y = np.array(epochs), np.array(values)
+    x, logs = x[x > 0], np.log(y[x > 0].clip(min=1e-300))
+    if len(x) < 3:
+        return Shape()
+    heights, slopes = smooth(x, logs)
+    heights, tenth, window = np.exp(heights), x[-1] / 10, 2 * max(1, len(x) // 20) + 1
+    noise, first = noise_of(logs), logs[: max(1, len(x) // 100)]
+
+    def levels(top: float, scale: float) -> list[int]:
+        error = noise / (math.sqrt(window) * x[:window].std())  # a slope within noise is flat too
+        most = np.maximum(rule.tolerance * scale / (heights * tenth), 2.5 * error)
+        is_level = (np.abs(slopes) < most) & (heights <= (1 - rule.drop) * top)
+        p = rule.patience or max(3, len(x) // 20)
+        return [i for i in range(len(x) - p + 1) if is_level[i : i + p].all()]
+
+    if found := hump(logs):
+        peak, top = found
+        return Shape(int(x[peak]), next((int(x[i]) for i in levels(top, top) if i >= peak), None))
+    top, scale = math.exp(first.mean()), heights[x > tenth].max()  # the start-up sets no scale
+    if heights[-1] > top * min(1 - rule.drop, math.exp(-4 * noise / math.sqrt(len(first)))):
+        return Shape()
+    # A hump that the start-up hides leaves a shelf. It is no level, as most of it is yet to fall.
+    lasting = (i for i in levels(top, scale) if heights[i] - heights[i:].min() < scale / 2)
+    return Shape(None, next((int(x[i]) for i in lasting), None), only_falls=True)
+
+
 def find(
     epochs: Sequence[int], values: Sequence[float], rule: Rule
 ) -> tuple[int | None, int | None]:
-    """The epochs of the peak and of closure, the first of p flat readings. None if there is none.
-
-    Epoch 0 does not count: an untrained network's gradient is often large, and gone in a few steps.
-    """
-    x, y = np.array(epochs), np.array(values)
-    x, y = x[x > 0], y[x > 0]
-    if len(x) < 3:
-        return None, None
-    heights, slopes = smooth(x, y)
-    peak = int(heights.argmax())
-    is_flat = np.abs(slopes) * x[-1] / 10 < rule.tolerance * heights[peak]
-    is_flat &= heights <= (1 - rule.drop) * heights[peak]
-    p = rule.patience or max(3, len(x) // 20)
-    closures = (i for i in range(peak, len(x) - p + 1) if is_flat[i : i + p].all())
-    return int(x[peak]), next((int(x[i]) for i in closures), None)
+    """The epochs of the hump's peak and of the levelling off. None if there is none."""
+    return describe(epochs, values, rule)[:2]

@@ -4,6 +4,9 @@ Both follow the critical-periods paper: fine-tuning its appendix A.2, and self-d
 Eq. 5 and appendix D. A teacher, the checkpoint where the period closed, holds the early layers:
 
     loss = cross-entropy + lambda * sum over early layers l of |f_l(student) - f_l(teacher)|^2
+
+That sum grows with the tokens' length, which nothing bounds. `relative` is ours: it divides the sum
+by the teacher's own sum of squares, so that lambda means the same for every encoder.
 """
 
 import copy
@@ -21,7 +24,9 @@ from small_data_ssl.plumbing import progress
 from small_data_ssl.scoring.classes import History
 
 
-def distillation_loss(layers: list[Tensor], teacher: common.Encoder, images: Tensor) -> Tensor:
+def distillation_loss(
+    layers: list[Tensor], teacher: common.Encoder, images: Tensor, relative: bool = False
+) -> Tensor:
     """Eq. 5's sum, for the mean image. `layers` are the student's outputs on the same images.
 
     f_l is a ViT's CLS token after each of its first three blocks, or a ResNet's first stage. The
@@ -34,7 +39,10 @@ def distillation_loss(layers: list[Tensor], teacher: common.Encoder, images: Ten
     with torch.no_grad():
         targets = list(islice(teacher.layers(images), 3 if isinstance(teacher, common.ViT) else 1))
     gaps = [read(ours) - read(theirs) for ours, theirs in zip(layers, targets, strict=False)]
-    return torch.stack(gaps).square().sum(dim=(0, 2)).mean()
+    total = torch.stack(gaps).square().sum()
+    if relative:
+        return total / torch.stack([read(theirs) for theirs in targets]).square().sum()
+    return total / len(images)
 
 
 def optimizer(model: nn.Module, sgd: bool, lr: float) -> torch.optim.Optimizer:
@@ -55,6 +63,7 @@ def finetune(
     teacher: common.Encoder | None = None,
     weight: float = 0.5,
     precision: str = "fp32",
+    relative: bool = False,
 ) -> History:
     """Test accuracy after each epoch, of a copy of the encoder with a linear head."""
     torch.manual_seed(0)  # every encoder gets the same head, batches and views
@@ -71,6 +80,7 @@ def finetune(
     train, test = train.to(device), test.to(device)
     steps, accuracies = math.ceil(len(train) / batch_size), History()
     for epoch in progress(range(epochs), "fine-tuning"):
+        sums = torch.zeros(2, device=device)  # of Eq. 5's two terms
         # Batches of nearly equal size: one image left over would break BatchNorm.
         for step, rows in enumerate(torch.randperm(len(train)).tensor_split(steps)):
             for group in opt.param_groups:
@@ -85,11 +95,15 @@ def finetune(
                 else:
                     layers = list(encoder.layers(images))
                     loss = F.cross_entropy(head(encoder.pooled(encoder.norm(layers[-1]))), labels)
-                    loss = loss + weight * distillation_loss(layers, teacher, images)
+                    pull = weight * distillation_loss(layers, teacher, images, relative)
+                    sums += torch.stack([loss, pull]).detach()
+                    loss = loss + pull
             opt.zero_grad()
             scaler.scale(loss).backward()
             scaler.step(opt)
             scaler.update()
+        if teacher is not None:
+            accuracies.terms.append((sums / steps).tolist())
         with torch.no_grad():
             accuracies.record_scores(head(common.features(encoder, test, precision)), test.labels)
     return accuracies

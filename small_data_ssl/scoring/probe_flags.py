@@ -35,6 +35,8 @@ def parse(argv: list[str] | None, summary: str | None, protocols: list[str]) -> 
     add("--teacher", type=Path, help="the checkpoint to distill from (default: the selected one)")
     weight = "how strongly the teacher holds the early layers (default: 0.5)"
     add("--distill-weight", type=bounded(float, 0), default=0.5, help=weight)
+    relative = "ours: divide the distance to the teacher's tokens by their own squared length"
+    add("--distill-relative", action="store_true", help=relative)
     add("--if-selected", action="store_true", help="no error if fisher.py selected no checkpoint")
     add("--export", type=Path, help="score nothing; write every image's feature to this .npz")
     add("--predict", type=Path, help="score nothing; label every image in this folder")
@@ -65,6 +67,8 @@ def parse(argv: list[str] | None, summary: str | None, protocols: list[str]) -> 
         raise InputError("--layers and --standardize are for frozen features, not for fine-tuning")
     if args.teacher and "distill" not in args.protocol:
         raise InputError("--teacher needs --protocol distill")
+    if args.distill_relative and "distill" not in args.protocol:
+        raise InputError("--distill-relative needs --protocol distill")
     if args.export and (len(args.checkpoints) > 1 or args.protocol or args.standardize):
         raise InputError("--export takes one checkpoint, and no --protocol or --standardize")
     if args.export and args.export.suffix != ".npz":

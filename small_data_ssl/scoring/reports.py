@@ -26,6 +26,8 @@ def full_name(name: str, changes: dict[str, float], args: argparse.Namespace) ->
         parts.append("no-augment")
     if name == "distill" and args.distill_weight != 0.5:
         parts.append(f"weight={args.distill_weight}")
+    if name == "distill" and getattr(args, "distill_relative", False):
+        parts.append("relative")
     for flag in ("label-column", "bands"):
         if value := getattr(args, flag.replace("-", "_"), None):
             parts.append(f"{flag}={value}")
@@ -37,6 +39,9 @@ def report(row: Row, path: Path) -> None:
     accuracy = f"best {row['best']:5.2f}  last {row['last']:5.2f}"
     if row.get("spread"):
         accuracy = f"mean {row['last']:5.2f} +- {row['spread']}"
+    if row.get("distillation_first"):
+        for term in ("cross_entropy", "distillation"):
+            accuracy += f"  {term} {row[f'{term}_first']} to {row[f'{term}_last']}"
     if row.get("recall"):
         recall = sorted(json.loads(row["recall"]).items(), key=lambda item: item[1])[:10]
         accuracy += f"  balanced {row['balanced']}\n  recall, lowest first: "

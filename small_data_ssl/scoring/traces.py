@@ -96,20 +96,35 @@ def record_choice(folder: Path, selected: Path | None) -> None:
         print("the earlier selection is withdrawn")
 
 
+def verdict(shape: closure.Shape, readings: int, rule: closure.Rule) -> str:
+    where = f"epoch {shape.level}, by our tolerance of {rule.tolerance}"
+    if shape.peak is not None and shape.level is not None:
+        return f"peak: epoch {shape.peak}\nclosure: {where}"
+    if shape.peak is not None:
+        return f"peak: epoch {shape.peak}\nthe critical period has not closed"
+    if shape.only_falls and shape.level is not None:
+        return f"the trace only falls, so it has no peak and no closure\nit levels off at {where}"
+    if shape.only_falls:
+        return "the trace only falls, so it has no peak, and it has not levelled off"
+    if readings < 3:
+        return "too few readings to find a peak"
+    return "the trace neither rises nor falls by more than its noise"
+
+
 def conclude(rows: list[Row], paths: dict[int, Path], out: Path, args: argparse.Namespace) -> None:
     """Mark the peak and the closure, write the table, and select a checkpoint."""
     rule = closure.Rule(args.tolerance, args.drop, args.patience)
-    peak, closed = closure.find([r["epoch"] for r in rows], [r["trace"] for r in rows], rule)
+    shape = closure.describe([r["epoch"] for r in rows], [r["trace"] for r in rows], rule)
     for row in rows:
-        row |= {"peak": int(row["epoch"] == peak), "closure": int(row["epoch"] == closed)}
+        is_level, has_hump = row["epoch"] == shape.level, shape.peak is not None
+        row |= {"peak": int(row["epoch"] == shape.peak), "closure": int(is_level and has_hump)}
+        row |= {"levels_off": int(is_level)}
     write_csv(out, rows, ("epoch", "trace", "stderr"))
     print(f"written to {out}")
-    print("too few readings to find a peak" if peak is None else f"peak: epoch {peak}")
-    selected = None if closed is None else next((paths[e] for e in paths if e >= closed), None)
-    if closed is None:
-        print("the critical period has not closed")
-    else:
-        print(f"closure: epoch {closed}, by our tolerance of {rule.tolerance}")
+    print(verdict(shape, sum(row["epoch"] > 0 for row in rows), rule))
+    selected = None
+    if shape.level is not None:
+        selected = next((path for epoch, path in paths.items() if epoch >= shape.level), None)
         print(f"use: {selected or 'no checkpoint was saved at or after that epoch'}")
     has_the_say = args.estimator == "batch" or not (args.paths[0] / "fisher.csv").exists()
     if args.paths[0].is_dir() and not args.out and has_the_say:

@@ -63,10 +63,17 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def on_cpu(value: Any) -> Any:
+def on_cpu(value: Any, copies: dict[tuple[Any, ...], torch.Tensor] | None = None) -> Any:
+    """`encoder` and `model` share their tensors, and each is copied, and so stored, only once."""
+    copies = {} if copies is None else copies
     if isinstance(value, dict):
-        return {key: on_cpu(item) for key, item in value.items()}
-    return value.cpu() if isinstance(value, torch.Tensor) else value
+        return {key: on_cpu(item, copies) for key, item in value.items()}
+    if not isinstance(value, torch.Tensor):
+        return value
+    place = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+    if place not in copies:
+        copies[place] = value.cpu()
+    return copies[place]
 
 
 def load(path: str | Path) -> Checkpoint:

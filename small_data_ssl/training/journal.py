@@ -158,11 +158,10 @@ class Journal:
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Take the folder, and go on from what it holds. At the end, mark the run as done."""
-        with checkpoints.sole_writer(self.folder):
+        with checkpoints.sole_writer(self.folder), parallel.parting_after_success():
             self.resume()
             if self.state.stage == "done":
-                checkpoints.save_log(self.state.log, self.folder)  # a kill may have come before it
-                checkpoints.save_settings(self.about(), self.folder)
+                self.save_records()  # a kill may have come before it
                 parallel.on_first(lambda: checkpoints.require_final(self.folder, self.cfg))
                 note(f"already finished: {self.folder / 'final.pt'}")
                 yield
@@ -242,9 +241,15 @@ class Journal:
     def save_progress(self) -> None:
         self.last_save = time.monotonic()
         self.save("last.pt")
-        checkpoints.save_log(self.state.log, self.folder)
-        checkpoints.save_settings(self.about(), self.folder)
+        self.save_records()
         self.save_seconds = time.monotonic() - self.last_save
+
+    def save_records(self) -> None:
+        try:
+            checkpoints.save_settings(self.about(), self.folder)
+            checkpoints.save_log(self.state.log, self.folder)
+        except PermissionError as error:  # on Windows, while a spreadsheet shows the log
+            self.warn(f"{error}. last.pt keeps the rows, and this command writes them again")
 
     def save_progress_within(self, share: float) -> None:
         """Unless saving would then take more than this share of the run's time."""

@@ -91,8 +91,11 @@ class Muon(torch.optim.AdamW):
             momentum = state["momentum"].lerp_(gradient, 1 - self.beta)
             updates = orthogonalize(gradient.lerp_(momentum, self.beta))  # Nesterov's look ahead
             scale = 0.2 * max(weights[0].shape) ** 0.5  # entries of about 0.2, as AdamW's are
-            for weight, update in zip(weights, updates, strict=True):
-                weight.mul_(1 - lr * decay).sub_(update, alpha=lr * scale)
+            torch._foreach_mul_(weights, 1 - lr * decay)
+            torch._foreach_sub_(
+                weights, updates.to(gradient).contiguous().unbind(), alpha=lr * scale
+            )
+            for weight in weights:
                 weight.grad = None  # so that AdamW passes it by
         super().step()
 

@@ -11,7 +11,8 @@ over the processes. `average_gradients` adds the parts up and divides by W.
 
 import atexit
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial, wraps
 from typing import Any, TypeVar
@@ -38,9 +39,17 @@ def join(name: str) -> torch.device:
         raise InputError("several processes cannot share MPS; use one, or --device cpu")
     if not dist.is_initialized():  # the wait allows for a machine that is still decoding images
         dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timedelta(1))
-        atexit.register(dist.destroy_process_group)
     RANK, PROCESSES = dist.get_rank(), dist.get_world_size()
     return device
+
+
+@contextmanager
+def parting_after_success() -> Iterator[None]:
+    """After one process fails, NCCL's farewell would wait for the others for ever."""
+    atexit.unregister(dist.destroy_process_group)
+    yield
+    if PROCESSES > 1:
+        atexit.register(dist.destroy_process_group)
 
 
 def on_first(work: Callable[[], Value]) -> Value:
@@ -75,6 +84,17 @@ def in_parts(stack: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return shared_out(partial(in_cache_sized_parts, partial(stack, self, rows)), *inputs)
 
     return spread
+
+
+def each_view(encoder: nn.Module, *views: Tensor) -> tuple[Tensor, ...]:
+    """encoder(view) for each view.
+
+    A GPU spends about as long on launching a small ViT's kernels as on running them, so there the
+    views go through as one batch. Not through a ResNet, whose BatchNorm would mix them.
+    """
+    if views[0].is_cpu or any(isinstance(m, nn.BatchNorm2d) for m in encoder.modules()):
+        return tuple(encoder(view) for view in views)
+    return encoder(torch.cat(views)).chunk(len(views))
 
 
 def total(x: Tensor) -> Tensor:

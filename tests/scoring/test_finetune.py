@@ -41,6 +41,28 @@ def test_the_distillation_term_is_equation_5(cls_token):
     assert_same_loss(loss, expected, list(student.blocks[2].parameters()))
 
 
+def test_the_relative_term_is_a_share_of_the_teachers_length():
+    teacher, images = scrambled(common.ViT("micro", 16)), torch.randn(3, 3, 16, 16)
+    half_again = [1.5 * x for x in teacher.layers(images)]
+    loss = finetune.distillation_loss(half_again, teacher, images, relative=True)
+    assert loss.item() == pytest.approx(0.25)
+
+
+def test_the_two_terms_are_in_the_table(data, finished):
+    """At a rate of 0 nothing moves: four classes cost log 4, and the term follows its weight."""
+    final, early = (str(finished("barlow") / name) for name in ("final.pt", "epoch_0000.pt"))
+    flags = f"--data {data} --protocol distill --teacher {early} --epochs 2 --lr 0 --no-augment"
+    for more in ("", "--distill-weight 2", "--distill-relative"):
+        probe.main([final, *flags.split(), *more.split()])
+    usual, heavy, relative = read_csv("runs/probe.csv")
+    assert float(usual["cross_entropy_first"]) == pytest.approx(math.log(4), abs=0.05)
+    pull = float(usual["distillation_first"])
+    assert pull > 0 and float(heavy["distillation_last"]) == pytest.approx(4 * pull, rel=2e-3)
+    assert (
+        relative["protocol"].endswith("+relative") and float(relative["distillation_last"]) < pull
+    )
+
+
 @pytest.mark.parametrize("arch", ["micro", "resnet50"])
 def test_it_is_zero_for_a_twin_and_reaches_no_later_layer(arch):
     student, teacher = (common.encoder(common.Config(arch=arch, image_size=16)) for _ in "st")

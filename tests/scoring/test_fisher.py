@@ -141,10 +141,50 @@ def test_other_curves_do_not_close(curve, every):
     assert closure.find(epochs, curve(epochs) * noise, closure.Rule())[1] is None
 
 
+READINGS = [(1, 0.3), (1, 0.05), (10, 0.1), (25, 0.05), (50, 0.03)]  # every so many epochs, noise
+
+
+def made(curve, every, noise):
+    """The shape that is found in each of six noisy copies of a curve."""
+    epochs = np.arange(0, 1001, every)
+    for seed in range(6):
+        values = curve(epochs) * np.random.RandomState(seed).lognormal(0, noise, len(epochs))
+        yield closure.describe(epochs, values, closure.Rule())
+
+
+@pytest.mark.parametrize(("every", "noise"), READINGS)
+@pytest.mark.parametrize("start_up", [0, 5, 50])
+@pytest.mark.parametrize(("top", "knee", "fade"), [(100, 400, 3), (400, 700, 10)])
+def test_the_hump_is_found_behind_a_start_up(top, knee, fade, start_up, every, noise):
+    def curve(t):
+        return np.interp(t, [0, top, knee], [0.1, 1, 0.2]) + start_up * np.exp(-t / fade)
+
+    for peak, closed, only_falls in made(curve, every, noise):
+        assert abs(peak - top) <= 70 and -30 <= closed - knee <= 110 and not only_falls
+
+
+@pytest.mark.parametrize(("every", "noise"), READINGS)
+def test_a_start_up_that_hides_the_rise_does_not_move_the_level(every, noise):
+    for shape in made(lambda t: hump(t) + 50 * np.exp(-t / 10), every, noise):
+        assert 380 <= shape.level <= 510
+
+
+@pytest.mark.parametrize(("every", "noise"), READINGS)
+@pytest.mark.parametrize("start_up", [5, 50])
+def test_a_trace_with_no_hump_only_falls(start_up, every, noise):
+    for peak, level, only_falls in made(lambda t: 1 + start_up * np.exp(-t / 100), every, noise):
+        assert peak is None and only_falls and 200 <= level <= 520
+
+
+@pytest.mark.parametrize(("every", "noise"), READINGS)
+def test_noise_alone_has_no_shape(every, noise):
+    assert set(made(np.ones_like, every, noise)) == {closure.Shape(None, None, False)}
+
+
 def test_a_pause_shorter_than_p_readings_is_no_closure():
-    epochs, values = range(1, 15), [10, 10, 8, 6, 6, 6, 6, 4, 2, 2, 2, 2, 2, 2]
-    assert closure.find(epochs, values, closure.Rule(patience=3))[1] == 10
-    assert closure.find(epochs, values, closure.Rule(patience=2))[1] == 5
+    values = [5, 10, 10, 8, 6, 6, 6, 6, 4, 2, 2, 2, 2, 2, 2]
+    assert closure.find(range(1, 16), values, closure.Rule(patience=3))[1] == 11
+    assert closure.find(range(1, 16), values, closure.Rule(patience=2))[1] == 6
     assert closure.find([0, 1, 2], [3, 2, 1], closure.Rule()) == (None, None)
 
 
@@ -202,6 +242,14 @@ def test_the_log_selects_the_first_snapshot_from_closure_on(finished, capsys):
     said = look(hump)
     assert "peak: epoch 1" in said and "closure: epoch 4" in said and "epoch_0600.pt" in said
     assert (run / "selected.txt").read_text() == "epoch_0600.pt"
+    said = look(lambda epoch: 1 + 50 * math.exp(-epoch / 30))
+    assert "only falls" in said and "levels off at epoch 2" in said and "epoch_0300.pt" in said
+    table = read_csv(run / "fisher_log.csv")
+    assert [sum(int(row[c]) for row in table) for c in ("peak", "closure", "levels_off")] == [
+        0,
+        0,
+        1,
+    ]
     (run / "fisher.csv").touch()  # the batch estimator's choice stands
     assert "has not closed" in look(lambda epoch: epoch) and (run / "selected.txt").exists()
     (run / "fisher.csv").unlink()
