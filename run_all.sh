@@ -3,11 +3,12 @@
 # bash run_all.sh laptop        the same curves with a small ViT, overnight on a CPU
 # bash run_all.sh demo          all five on generated shapes: offline, ten minutes on two CPU cores
 # bash run_all.sh own PATH      from your own images to an answer: which encoder, and would more help
+# bash run_all.sh course        the exercises and pictures of docs/course; METHODS picks a chapter
 # bash run_all.sh TARGET        one experiment of the papers:
 #     Barlow thesis      curves lr overtraining selection
 #     I-JEPA thesis      bottleneck predictor small snapshots augmentation updates diagnostics
 #                        early-stopping
-#     critical periods   fisher deficits layers distillation
+#     critical periods   fisher deficits layers distillation, and periods: all of it, for a CPU
 # bash run_all.sh jobs TARGET   print its unfinished jobs, one a line, for GNU parallel or Slurm
 # bash run_all.sh test [--all] | lint | benchmark | gpu-check
 #
@@ -16,6 +17,7 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")" && pwd)
 source "$root/small_data_ssl/environment.sh"
+export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$root # so that a script of your own finds common.py
 
 : "${DATA:=tiny-imagenet}" "${CIFAR:=cifar10}" "${VTAB:=vtab}" "${OUT:=runs}"
 ALL_SIZES="1000 2000 4000 8000 16000 32000 64000 100000"
@@ -26,6 +28,7 @@ list() { local IFS=$'\037'; plan+="$*"$'\036'; }
 job() { list job "$@"; }       # a pretraining run
 and() { list and "$@"; }       # what is then done with that run
 figure() { list figure "$@"; } # drawn from the table and the runs; the first one after every job
+after() { list after "$@"; }   # run as it stands, when every job has finished
 remark() { list remark "$@"; } # printed at the end
 
 # For a CPU: one small ViT, and each method's small recipe. All of these settings are ours ---------
@@ -44,6 +47,12 @@ small_recipe() {
     ijepa) echo --muon --lr 3e-3 --predictor-width 64 --predictor-depth 1 --momentum 0.9 ;;
     frugal) echo --lr 4e-3 --crops 3 --min-crop 0.15 --max-crop 0.6 ;;
   esac
+}
+
+# Most of a picture of `shapes` is a fine pattern, which MAE can paint only if it sees more of it.
+shapes_recipe() {
+  small_recipe $1
+  [ $1 != mae ] || echo --mask-ratio 0.5 --min-crop 0.7 --decoder-width 64
 }
 
 laptop() {
@@ -70,11 +79,11 @@ demo() {
   for n in "${sizes[@]}"; do for seed in "${seeds[@]}"; do
     for method in ${METHODS:-barlow dino ijepa moco mae}; do
       name=${method##*/} run=$results/${method##*/}_n${n}_seed$seed
-      job python "$method.py" --data shapes --seed $seed --n $n $(small_recipe "$name") \
+      job python "$method.py" --data shapes --seed $seed --n $n $(shapes_recipe "$name") \
         --epochs 16 --eval-every 4 --save-every 2 --out "$run"
       scored=("$run/final.pt")
       [ $n != $largest ] || scored+=("$run/epoch_0000.pt" pixels)
-      and python probe.py "${scored[@]}" --data shapes --out "$table" --standardize
+      and python probe.py "${scored[@]}" --data shapes --out "$table" --shots 10 --draws 5
       [ $n = $largest ] && [ $seed = ${seeds[0]} ] || continue
       case $name in
         barlow) pictures="views correlation neighbours" ;;
@@ -95,7 +104,7 @@ demo() {
 
 own() {
   local methods sizes seeds epochs device shots classes pretrained column bands cache picked
-  picked=$(PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} "$python" -m small_data_ssl.scoring.own "$DATA" "$results")
+  picked=$("$python" -m small_data_ssl.scoring.own "$DATA" "$results")
   for name in methods sizes seeds epochs device shots classes pretrained column bands cache; do
     read -r $name
   done <<<"${picked//$'\r'/}" # Windows ends lines with two characters
@@ -125,6 +134,63 @@ own() {
     remark "With no labels, nothing was scored. Some 15 labels in each of two or more classes would tell whether"
     remark "pretraining helped, whether a downloaded model is better, and whether more images would help."
   fi
+}
+
+# exercise NAME FLAG...: $method's small recipe with those flags changed, and its probe.
+exercise() {
+  run=$results/${method}_$1_seed$seed
+  job python "$method.py" --data shapes --seed $seed --n ${SIZES:-1000} $(shapes_recipe $method) \
+    --epochs 24 --eval-every 3 --save-every 2 "${@:2}" --out "$run"
+  scored=("$run/final.pt")
+  [ $1 != healthy ] || scored+=("$run/epoch_0000.pt")
+  and python probe.py "${scored[@]}" --data shapes --out "$table" --shots 10 --draws 5
+}
+
+course() {
+  local seeds=(${SEEDS:-42 43}) pictures=${PICTURES:-$results}
+  figure python plot.py ends --out "$results/ends.png" --score last
+  for method in ${METHODS:-barlow moco dino mae ijepa frugal}; do
+    for seed in "${seeds[@]}"; do
+      exercise healthy
+      case $method in
+        barlow)
+          exercise collapsed --redundancy-weight 0
+          exercise wide --projector-width 1024
+          drawn="views correlation" ;;
+        moco)
+          exercise collapsed --temperature 10
+          exercise shortcut --min-crop 1 --max-crop 1 --no-colour
+          drawn=views ;;
+        dino)
+          exercise collapsed --teacher-temperature 1
+          exercise no-centre --no-sinkhorn --no-linear-head --centre-momentum 1
+          drawn=attention ;;
+        mae)
+          and python fisher.py "$run" --batches 4
+          exercise collapsed --lr 1
+          exercise hard --mask-ratio 0.9
+          exercise early-noise --deficit 0:6
+          exercise late-noise --deficit 18:6
+          drawn=reconstructions ;;
+        ijepa)
+          exercise collapsed --momentum 0
+          exercise frozen-teacher --momentum 1
+          drawn=views ;;
+        frugal)
+          exercise warm --temperature 1 ;;
+      esac
+    done
+    run=$results/${method}_healthy_seed${seeds[0]}
+    [ -n "${drawn:-}" ] || continue
+    after python plot.py health "$run" "${run/_healthy_/_collapsed_}" --out "$pictures/${method}_health.png"
+    for picture in $drawn; do
+      after python plot.py $picture "$run/final.pt" --out "$pictures/${method}_$picture.png"
+    done
+    drawn=
+  done
+  after python plot.py curves "$root/results/laptop/probe.csv" --score last --no-published --out "$pictures/curves.png"
+  after python plot.py fisher "$root"/results/critical-periods/{fisher.csv,barlow-cosine_n*} --score last \
+    --no-published --out "$pictures/fisher.png"
 }
 
 # The Barlow thesis --------------------------------------------------------------------------------
@@ -308,6 +374,34 @@ distillation() { # Tables 1 and 2
   done; done; done
 }
 
+periods() { # the four claims, with a small ViT. A rate that stays at its peak is the control
+  local small="--arch micro --image-size 32 --batch-size 100 --lr 1e-3 --warmup-steps 100 --eval-every 0"
+  for seed in ${SEEDS:-42 43 44}; do for n in ${SIZES:-1000}; do for method in ${METHODS:-mae vicreg}; do
+    case $method in
+      mae) heads="--decoder-width 64 --decoder-depth 1" ;;
+      vicreg) heads="--projector-width 256" ;;
+      *) heads= ;;
+    esac
+    for final_lr in 0 1e-3; do
+      cosine "-to$final_lr" $small $heads --final-lr $final_lr
+      and python fisher.py "$run" --estimator log
+      and python fisher.py "$run"
+      both_domains "epoch_*.pt" --protocol linear-10k --standardize
+      both_domains final.pt --protocol linear-10k --standardize
+      [ $final_lr != 0 ] || for weight in 0.5 0; do # at equal rates, so only the term differs
+        both_domains final.pt --protocol distill --lr 5e-4 --distill-weight $weight --if-selected
+      done
+      for deficit in ${DEFICITS:-0:50 750:50}; do
+        cosine "-to$final_lr-deficit${deficit/:/-}" $small $heads --final-lr $final_lr --save-every 0 --deficit $deficit
+        both_domains final.pt --protocol linear-10k --standardize
+      done
+    done
+  done; done; done
+  for name in fisher deficits distillation; do
+    figure python plot.py $name --out "$results/$name.png" --score last --no-published
+  done
+}
+
 # --------------------------------------------------------------------------------------------------
 
 fail() { echo "error: $1" >&2; exit 2; }
@@ -318,7 +412,7 @@ target=${1:-curves}
 results=$OUT/$target
 table=$results/probe.csv
 case $target in
-  laptop | demo) : "${WORKERS:=2}" ;;
+  laptop | demo | course | periods) : "${WORKERS:=2}" ;;
   own)
     [ $# -ge 2 ] || [ "$DATA" != tiny-imagenet ] || fail "own needs your images: bash run_all.sh own PATH"
     [ $# -lt 2 ] || { DATA=$2; shift; }
@@ -352,7 +446,7 @@ case $target in
     ;;
   gpu-check)
     use_python "[test,peers]" pytest lightly timm transformers
-    PYTHONPATH=$root exec "$python" -m benchmarks.gpu_check --data "$DATA" "${@:2}"
+    exec "$python" -m benchmarks.gpu_check --data "$DATA" "${@:2}"
     ;;
   *)
     sed -n '2,/^set/s/^# \{0,1\}//p' "$root/run_all.sh" >&2

@@ -99,7 +99,7 @@ class Job:
 def announce(target: str, jobs: list[Job], workers: int) -> None:
     """The cost, before any work. The rates are a slow CPU's, and the sizes are ViT-Tiny's."""
     out, images = jobs[0].run.parent, sum(job.images_seen() for job in jobs)
-    if target in ("demo", "own"):
+    if target in ("demo", "own", "course", "periods"):
         return say(f"{target}: {len(jobs)} runs, into {out}")
     if target == "laptop":
         hours = (images * 0.0023 + len(jobs) * 50) / 3600  # seconds for an image, and for a probe
@@ -190,7 +190,7 @@ class Runner:
 def main(action: str, target: str, results: str, workers: str) -> None:
     """The plan comes on stdin: commands end with the byte 30, and 31 parts their words."""
     jobs: list[Job] = []
-    figures, remarks = [], []
+    figures, closing, remarks = [], [], []
     for record in os.fsdecode(sys.stdin.buffer.read()).split("\x1e")[:-1]:
         kind, *words = record.split("\x1f")
         outputs = [Path(path) for flag, path in pairwise(words) if flag in ("--out", "--export")]
@@ -203,6 +203,8 @@ def main(action: str, target: str, results: str, workers: str) -> None:
             jobs[-1].outputs.append([] if "--out" in os.getenv("PROBE_FLAGS", "") else outputs)
         elif kind == "figure":
             figures.append(tool(*words[1:]))
+        elif kind == "after":
+            closing.append(tool(*words[1:]))
         else:
             remarks += words
     if not jobs:
@@ -215,6 +217,8 @@ def main(action: str, target: str, results: str, workers: str) -> None:
     if action == "run":
         announce(target, jobs, int(workers))
         Runner(jobs, figures, Path(results), int(workers)).run()
+        if sum(subprocess.call(["bash", "-c", c], stdout=subprocess.DEVNULL) for c in closing):
+            fail("not every picture was drawn; the same command tries again")
         for remark in remarks:
             print(remark)
         return

@@ -15,6 +15,7 @@ from helpers import ROOT, drawn, read_csv, run_command, run_script, write_vtab
 
 import common
 import plot
+from small_data_ssl.figures.points import MARKS
 from small_data_ssl.images import sources
 from small_data_ssl.scoring import methods
 
@@ -62,7 +63,7 @@ def experiment(target, settings, **changes):
         assert all(
             f"{y:.4g}" in done.stdout
             for s in panel
-            if "closure" not in s
+            if not s.endswith(MARKS)
             for y in panel[s].values()
         )
     return table and read_csv(table[0]), lines
@@ -187,9 +188,9 @@ def test_fisher(settings):
     traces = read_csv(f"my runs/{RUN}/fisher.csv")
     panel = lines["Fisher trace, batch estimator"]
     assert panel["simclr"] == {int(row["epoch"]): float(row["trace"]) for row in traces}
-    assert list(panel["simclr, closure"]) == [
-        int(r["epoch"]) for r in traces if r["closure"] == "1"
-    ]
+    (level,) = (row for row in traces if row["levels_off"] == "1")
+    mark = "closure" if level["closure"] == "1" else "levels off with no hump"
+    assert list(panel[f"simclr, {mark}"]) == [int(level["epoch"])]
     for task in ("cifar10", "eurosat"):
         expected = {e: score(rows, RUN, "last", task=task, epoch=str(e)) for e in range(5)}
         assert lines[f"{task}, finetune+epochs=2"]["simclr"] == expected
@@ -224,14 +225,40 @@ def test_distillation(settings):
     assert lines["cifar10, fine-tuned+epochs=2"]["simclr"] == dict(zip(names, values, strict=True))
 
 
+def finish(target, settings):
+    for job in run_all(settings, "jobs", target).stdout.splitlines():
+        run_command(job)
+    done = run_all(settings, target)
+    assert done.returncode == 0 and "[1/" not in done.stderr, done.stderr
+    return done
+
+
+def test_periods_has_a_constant_rate_control_for_each_deficit(settings):
+    finish("periods", settings | CRITICAL | {"METHODS": "vicreg", "DEFICITS": "0:1"})
+    for final, is_constant in (("0", False), ("1e-3", True)):
+        rates = logged(f"vicreg-cosine-to{final}-deficit0-1_n8_seed1", "lr")
+        assert (set(rates.values()) == {1e-3}) == is_constant
+    rows = read_csv("my runs/periods/probe.csv")
+    assert sum(bool(row["sensitivity"]) for row in rows) == 2 * 2  # schedules and domains
+    assert sum("lr=0.0005" in row["protocol"] for row in rows) == 2 * 2  # weights and domains
+    assert len(list(Path("my runs/periods").glob("*.png"))) == 3
+
+
+@pytest.mark.slow
+def test_course_runs_every_exercise_and_redraws_every_picture(settings, monkeypatch):
+    monkeypatch.setattr(sources, "SHAPES", {"train": 100, "val": 20, "test": 20})
+    settings |= {"FLAGS": "--device cpu --eval-every 10 --save-every 10", "PICTURES": "img"}
+    assert "--redundancy-weight 0" in finish("course", settings).stdout
+    assert set(os.listdir("img")) == set(os.listdir(ROOT / "docs/img"))
+
+
 def small_curves(target, settings):
     """The rows and the one panel of a target that has its own recipes, after it ran at toy size."""
     settings |= {"SIZES": "8 16", "FLAGS": "--epochs 2 --save-every 1 --device cpu"}
     settings["FISHER_FLAGS"] = "--batches 2"
-    for job in run_all(settings, "jobs", target).stdout.splitlines():
-        run_command(job)
-    done, table = run_all(settings, target), f"my runs/{target}/probe.csv"
-    assert done.returncode == 0 and Path(table).with_name("curves.png").exists(), done.stderr
+    finish(target, settings)
+    table = f"my runs/{target}/probe.csv"
+    assert Path(table).with_name("curves.png").exists()
     (panel,) = drawn(plot.main(["curves", table, "--score", "last"])).values()
     return read_csv(table), panel
 
@@ -257,7 +284,7 @@ def test_laptop_gives_every_run_one_network_and_equal_epochs_and_starts_small():
 
 
 def test_demo(settings, monkeypatch):
-    monkeypatch.setattr(sources, "SHAPES", {"train": 40, "val": 20, "test": 20})
+    monkeypatch.setattr(sources, "SHAPES", {"train": 100, "val": 20, "test": 20})
     rows, panel = small_curves("demo", settings)
     for method in ("barlow", "moco", "dino", "mae", "ijepa"):
         final = {n: score(rows, f"{method}_n{n}_seed1/final", "last") for n in (8, 16)}

@@ -223,6 +223,18 @@ def logs(*columns: str) -> Callable[[Results], Iterator[Point]]:
     return figure
 
 
+def ends(results: Results) -> Iterator[Point]:
+    """Where each run ended, as levels: the table to compare the course's exercises by."""
+    for column in ("loss", "effective_rank", "teacher_entropy", "usage_entropy"):
+        for run in results.runs:
+            for _, value in readings(run, column)[-1:]:
+                yield Point(Panel(column, "", "last epoch"), results.series(run), None, value)
+    for row in results.rows:
+        series = results.series(row) + (TWIN if row["epoch"] == "0" else "")
+        yield results.accuracy(row, "", None, series)
+    yield from results.baselines("")
+
+
 def selection(results: Results) -> Iterator[Point]:
     """Each monitor relative to its own peak, at the largest size; and what the second one gains."""
     largest = max((run["n"] for run in results.runs), default=0)
@@ -302,6 +314,8 @@ FIGURES: dict[str, Callable[[Results], Iterator[Point]]] = {
     "verdict": by_size,  # with few-label scores, and sentences in place of the table
     "scores": before_and_after,
     "log": logs("loss", "knn", "effective_rank"),
+    "health": logs("loss", "knn", "effective_rank", "teacher_entropy", "usage_entropy"),
+    "ends": ends,
     # The Barlow thesis
     "lr": learning_rate,
     "overtraining": logs("knn", "effective_rank"),

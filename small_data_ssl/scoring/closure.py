@@ -14,15 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-LEAST_RISE = 1.2  # a hump is this many times the trough before it, or more
-
 
 @dataclass(frozen=True)
 class Rule:
     """In shares of the hump and of the run, so it suits any loss and any number of readings."""
 
     tolerance: float = 0.05  # flat: changing by less than this share of the hump in 10% of the run
-    drop: float = 0.2  # past the peak: lower than it by this share, or a broad top would be flat
+    drop: float = 0.2  # a hump rises by this share, and falls by it: a broad top is no level
     patience: int | None = None  # p; otherwise 5% of the readings, and at least 3
 
 
@@ -50,7 +48,7 @@ def noise_of(logs: np.ndarray) -> float:
     return float(np.median(np.abs(np.diff(logs, 2)))) / (0.6745 * math.sqrt(6))
 
 
-def hump(logs: np.ndarray) -> tuple[int, float] | None:
+def hump(logs: np.ndarray, least_rise: float) -> tuple[int, float] | None:
     """The place and height of the top after the surest rise, if noise cannot explain that rise.
 
     A brief hump shows in means of few readings, and a noisy one in means of many, so try three.
@@ -60,7 +58,7 @@ def hump(logs: np.ndarray) -> tuple[int, float] | None:
     for width in (max(1, len(logs) // parts) for parts in (100, 30, 10)):
         means = np.convolve(logs, np.ones(width) / width, "valid")
         rises = means - np.minimum.accumulate(means)  # above the lowest point so far
-        if rises.max() > math.log(LEAST_RISE) and rises.max() * math.sqrt(width) > surest:
+        if rises.max() > math.log1p(least_rise) and rises.max() * math.sqrt(width) > surest:
             surest, trough = rises.max() * math.sqrt(width), means[: rises.argmax()].argmin()
             top = trough + means[trough:].argmax()
             found = int(top) + width // 2, math.exp(means[top])
@@ -84,7 +82,7 @@ def describe(epochs: Sequence[int], values: Sequence[float], rule: Rule) -> Shap
         p = rule.patience or max(3, len(x) // 20)
         return [i for i in range(len(x) - p + 1) if is_level[i : i + p].all()]
 
-    if found := hump(logs):
+    if found := hump(logs, rule.drop):
         peak, top = found
         return Shape(int(x[peak]), next((int(x[i]) for i in levels(top, top) if i >= peak), None))
     top, scale = math.exp(first.mean()), heights[x > tenth].max()  # the start-up sets no scale
