@@ -92,7 +92,7 @@ class Model(nn.Module):
         self.teacher = copy.deepcopy(self.student).requires_grad_(False)
 
     @property
-    def student(self) -> nn.Module:
+    def student(self) -> nn.Sequential:
         return nn.Sequential(self.encoder, self.projector)
 
     def views(self, images: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """Every command and snippet in the README and docs/, page by page and in order, at toy size."""
 
+import ast
+import functools
 import os
 import re
 import shlex
@@ -18,7 +20,7 @@ from small_data_ssl.images import sources
 from small_data_ssl.scoring import methods
 from small_data_ssl.training import checkpoints
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 OTHER_PROGRAMS = {"parallel", "sbatch", "pip", "source"}
 TOY_FLAGS = {
     "probe": "--epochs 1 --precision fp32",
@@ -41,22 +43,24 @@ def run_python(name, words):
     cfg = common.parse(methods.import_script(path).Config, words)  # the folder is the real one's
     out = cfg.out or checkpoints.default_folder(stem, cfg)
     toy = [*TOY.split(), "--schedule", cfg.schedule, "--epochs", "2", "--out", str(out)]
+    if cfg.init:  # the weights fix the network
+        toy += ["--arch", cfg.arch, "--patch-size", str(cfg.patch_size), "--epochs", "1"]
     run_script(path, [*words, *toy, "--min-cooldown-steps", "1", "--save-every", "1"])
 
 
 def run_target(variables, words):
-    """test_experiments.py runs every target's jobs, so here it is enough that they are planned."""
-    target = words[words[:1] == ["jobs"] :][:1]
-    if target == ["benchmark"]:
+    """test_run_all.py runs every target's jobs, so here it is enough that they are planned."""
+    target = words[words[:1] == ["jobs"] :]
+    if target[:1] == ["benchmark"]:
         speed.parse(words[1:])
-    elif target not in (["test"], ["lint"], ["gpu-check"]):
-        environment = os.environ | variables | {"PYTHON": sys.executable}
+    elif target[:1] not in (["test"], ["lint"], ["gpu-check"]):
+        environment = os.environ | variables | {"PYTHON": sys.executable, "PRETRAINED": ""}
         command = ["bash", ROOT / "run_all.sh", "jobs", *target]
         assert subprocess.run(command, env=environment, capture_output=True, check=True).stdout
 
 
 def run_line(line):
-    words = shlex.split(line.partition(" > ")[0], comments=True)
+    words = shlex.split(line.partition(" > ")[0].replace("$SSL/", ""), comments=True)
     variables = {}
     while words and re.match(r"[A-Z_]+=", words[0]):
         variables.update([words.pop(0).split("=", 1)])
@@ -73,19 +77,22 @@ def run_line(line):
         run_target(variables, words[2:])
 
 
-def follow(page, data, monkeypatch):
+def follow(page, data, monkeypatch, capsys):
     """Returns the variables that the page's Python left."""
     for name in ("eurosat", "tiny-imagenet-200", "cifar10-10k"):
         shutil.copytree(data, name)
-    shutil.copy(ROOT / "barlow.py", ".")
+    shutil.copytree(data / "test", "new")
     bundle, find = write_vtab(Path("bundle"), ["cifar", "eurosat"]), sources.find_tasks
     toys = {"tiny-imagenet": data, "cifar10": data, "vtab": bundle}
     monkeypatch.setattr(sources, "find_tasks", lambda s, *a: find(str(toys.get(s, s)), *a))
     monkeypatch.setattr(sources, "download", lambda source, _: toys[source])
+    monkeypatch.setattr(sources, "SHAPES", {"train": 100, "val": 20, "test": 20})
     variables = {}
     for language, text in blocks(page):
         if language == "python":
+            capsys.readouterr()
             exec(text, variables)
+            assert capsys.readouterr().out.strip() in page.read_text("utf-8")  # as its answer says
         else:
             for line in text.replace("\\\n", " ").splitlines():
                 run_line(line)
@@ -95,19 +102,24 @@ def follow(page, data, monkeypatch):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
 )
-def test_its_commands_run(page, data, monkeypatch):
+def test_its_commands_run(page, data, monkeypatch, capsys, request):
     if page.name == "own-images.md":
-        pytest.importorskip("timm")
-    left = follow(page, data, monkeypatch)
+        request.getfixturevalue("hub")
+    left = follow(page, data, monkeypatch, capsys)
     if page.name == "own-images.md":  # for both poolings
         snippet = next(text for language, text in blocks(page) if language == "python")
+        run_line("python -m ijepa --data eurosat --out runs/ijepa")
+        run_line(
+            "python -m probe runs/ijepa/final.pt --data eurosat --export runs/ijepa/features.npz"
+        )
         for run, pool in (("runs/eurosat", "cls"), ("runs/ijepa", "mean")):
             exec(snippet.replace("runs/eurosat", run), left)
             expected = torch.tensor(left["exported"]["features"][0])
             torch.testing.assert_close(left["feature"], expected, atol=1e-4, rtol=0)
             assert left["saved"]["pool"] == pool
-    if page.name == "methods.md":  # the added method is its own, to the evaluators too
-        ours, added = (read_csv(f"runs/{r}/log.csv")[1] for r in ("barlow_n4000_seed43", "hsic"))
+    if page.name == "9-your-method.md":  # the added method is its own, to the evaluators too
+        run_line("python barlow.py --data shapes --out runs/barlow")
+        ours, added = (read_csv(f"runs/{r}/log.csv")[1] for r in ("barlow", "hsic"))
         assert float(added["loss"]) > 2 * float(ours["loss"])
         assert read_csv("runs/probe.csv")[0]["method"] == "hsic"
 
@@ -122,6 +134,35 @@ def test_its_links_lead_somewhere(page):
             assert anchor in {
                 re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles
             }, link
+
+
+@functools.cache
+def defined_names():
+    """Functions, classes, methods, variables, arguments, and the words of short strings."""
+    names = set(dir(torch)) | set(re.findall(r"\w+", (ROOT / "run_all.sh").read_text("utf-8")))
+    for path in [
+        *ROOT.glob("*.py"),
+        *ROOT.glob("extras/*.py"),
+        *ROOT.glob("small_data_ssl/**/*.py"),
+    ]:
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            names |= {getattr(node, field, None) for field in ("name", "id", "attr", "arg")}
+            if isinstance(node, ast.Constant) and len(str(node.value)) < 30:
+                names |= set(re.findall(r"\w+", str(node.value).replace("-", "_")))
+            elif isinstance(node, ast.ClassDef):
+                names |= {f"{node.name}.{getattr(member, 'name', '')}" for member in node.body}
+        names.add(path.stem)
+    return names
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/course/*.md")), ids=lambda page: page.name)
+def test_the_functions_and_flags_that_the_course_names_exist(page):
+    text = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+    for name in re.findall(r"`([\w.]+)(?<!\.py)(?<!\.pt)(?<!\.csv)(?<!\.png)(?<!\.txt)`", text):
+        parts = [name] if re.match(r"[A-Z]\w+\.", name) else name.split(".")
+        assert set(parts) <= defined_names(), name
+    for flag in re.findall(r"[` ]--(?:no-)?([a-z][a-z-]+)", text):
+        assert flag.replace("-", "_") in defined_names(), flag
 
 
 def test_the_readme_counts_each_scripts_lines():

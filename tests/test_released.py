@@ -22,6 +22,7 @@ import common
 import fisher
 import plot
 import probe
+from small_data_ssl.scoring import scores
 from small_data_ssl.training import checkpoints
 
 FLAGS = (
@@ -48,7 +49,7 @@ def test_a_format_1_run_resumes_and_every_evaluator_reads_it(stored, capsys):
     assert "resuming from step 4" in capsys.readouterr().err
     assert read_csv(stored / "log.csv")[:3] == before
     probe.main("run/final.pt --data images --out scores.csv".split())
-    assert read_csv("scores.csv")[0].items() >= scored[0].items()
+    assert scores.read(Path("scores.csv"))[0].items() >= scored[0].items()
     fisher.main(["run", "--batches", "2"])
     assert [row["epoch"] for row in read_csv("run/fisher.csv")] == ["0", "2", "4"]
     assert len(plot.main(["fisher", "run", "scores.csv", "--no-published"]).axes) == 2

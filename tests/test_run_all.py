@@ -205,7 +205,7 @@ def test_deficits(settings):
     rows, lines = experiment("deficits", settings, **CRITICAL, **changes)
     for task in ("cifar10", "cifar", "eurosat"):
         last = {row["deficit"]: float(row["last"]) for row in rows if row["task"] == task}
-        expected = {start: pytest.approx(last[""] - last[f"{start}:1"]) for start in (0, 2)}
+        expected = {start: pytest.approx(last[""] - last[f"'{start}:1"]) for start in (0, 2)}
         assert lines[f"{task}, linear+epochs=2"]["simclr, 1 epochs of noise"] == expected
 
 

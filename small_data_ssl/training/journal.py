@@ -159,9 +159,9 @@ class Journal:
     def opened(self) -> Iterator[None]:
         """Take the folder, and go on from what it holds. At the end, mark the run as done."""
         with checkpoints.sole_writer(self.folder), parallel.parting_after_success():
-            self.resume()
-            if self.state.stage == "done":
-                self.save_records()  # a kill may have come before it
+            saved = self.resume()
+            if saved and self.state.stage == "done":
+                self.save_records({key: saved[key] for key in self.about()})  # if a kill cut it off
                 parallel.on_first(lambda: checkpoints.require_final(self.folder, self.cfg))
                 note(f"already finished: {self.folder / 'final.pt'}")
                 yield
@@ -179,7 +179,7 @@ class Journal:
             self.save_progress()
             note(f"finished: {self.folder / 'final.pt'}")
 
-    def resume(self) -> None:
+    def resume(self) -> Checkpoint | None:
         run, cfg = self.run, self.cfg
         given = self.folder, self.method, cfg, run.fingerprint, self.monitored, self.former_name
         if saved := parallel.on_first(lambda: checkpoints.resume(*given)):
@@ -196,6 +196,7 @@ class Journal:
         if parallel.PROCESSES > 1:
             how.append(f"{parallel.PROCESSES} processes")
         note(f"{self.method}: {', '.join(how)} -> {self.folder}")
+        return saved
 
     def rewind(self, stage: str, name: str) -> None:
         """Begin a stage from a checkpoint. The log keeps all of its rows."""
@@ -241,12 +242,12 @@ class Journal:
     def save_progress(self) -> None:
         self.last_save = time.monotonic()
         self.save("last.pt")
-        self.save_records()
+        self.save_records(self.about())
         self.save_seconds = time.monotonic() - self.last_save
 
-    def save_records(self) -> None:
+    def save_records(self, about: dict[str, Any]) -> None:
         try:
-            checkpoints.save_settings(self.about(), self.folder)
+            checkpoints.save_settings(about, self.folder)
             checkpoints.save_log(self.state.log, self.folder)
         except PermissionError as error:  # on Windows, while a spreadsheet shows the log
             self.warn(f"{error}. last.pt keeps the rows, and this command writes them again")

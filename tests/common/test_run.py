@@ -130,7 +130,8 @@ def test_second_monitor_scores_vtab_validation_and_changes_nothing_else(data, fi
 def test_without_readings_the_cooldown_starts_from_the_last_step(data, steps):
     run = train(data, flags="--eval-every 0 --save-every 0")
     assert [step["step"] for step in steps] == list(range(15))
-    assert sorted(os.listdir(run)) == ["final.pt", "last.pt", "log.csv", "run.json", "stable.pt"]
+    visible = sorted(name for name in os.listdir(run) if not name.startswith("."))
+    assert visible == ["final.pt", "last.pt", "log.csv", "run.json", "stable.pt"]
     assert {row["knn"] + row["effective_rank"] for row in read_csv(run / "log.csv")} == {""}
 
 
