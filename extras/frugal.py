@@ -12,7 +12,7 @@ projector, so the loss shapes the very features that are evaluated.
 The rest gets more from each image. Seven crops of 17 tokens replace two views of 65, and batches
 of 50 give five times the updates. Muon makes a matrix's weak directions learn as fast as its strong
 ones. And the ViT starts with what it would otherwise have to learn: edges matter more than
-brightness, and a patch attends to those like it. docs/frugal.md measures what each is worth.
+brightness, and a patch attends to those like it. docs/course/7-curves.md has their worth.
 
 Muon: Jordan et al. 2024, with the scale of Liu et al. 2025, "Muon is Scalable for LLM Training".
 Attention: Trockman and Kolter 2023, "Mimetic Initialization of Self-Attention Layers".
