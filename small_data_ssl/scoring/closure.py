@@ -84,6 +84,7 @@ def describe(epochs: Sequence[int], values: Sequence[float], rule: Rule) -> Shap
 
     if found := hump(logs, rule.drop):
         peak, top = found
+        top = min(top, heights[peak:].max())  # or one high reading would put its own place below it
         return Shape(int(x[peak]), next((int(x[i]) for i in levels(top, top) if i >= peak), None))
     top, scale = math.exp(first.mean()), heights[x > tenth].max()  # the start-up sets no scale
     if heights[-1] > top * min(1 - rule.drop, math.exp(-4 * noise / math.sqrt(len(first)))):

@@ -181,6 +181,12 @@ def test_noise_alone_has_no_shape(every, noise):
     assert set(made(np.ones_like, every, noise)) == {closure.Shape(None, None, False)}
 
 
+def test_one_high_reading_is_not_its_own_closure():
+    values = [5.5, 6.6, 6.4, 7.7, 10.6, 20.5, 9.8, 15.3, 12.2, 11.3, 11.4, 10.7]
+    peak, closed = closure.find(range(2, 25, 2), values, closure.Rule())
+    assert peak == 12 and (closed is None or closed > 16)
+
+
 def test_a_pause_shorter_than_p_readings_is_no_closure():
     values = [5, 10, 10, 8, 6, 6, 6, 6, 4, 2, 2, 2, 2, 2, 2]
     assert closure.find(range(1, 16), values, closure.Rule(patience=3))[1] == 11
