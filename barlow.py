@@ -9,7 +9,7 @@ the identity:
 
 Why it does not collapse: a constant feature correlates with nothing, so it fails the first term,
 and features that copy each other fail the second. No negatives, teacher or stop-gradient is needed.
-The loss cannot reach 0, though: with B images, C has rank below B, and the identity has rank D.
+If D >= B, the loss cannot reach 0: with B images, C has rank below B, and the identity has rank D.
 
 Method: Zbontar et al. 2021, "Barlow Twins: Self-Supervised Learning via Redundancy Reduction".
 Defaults: Olerinskiy 2026, "How Does the Downstream Accuracy of Barlow Twins Scale with

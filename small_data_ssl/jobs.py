@@ -164,7 +164,8 @@ class Runner:
         inputs = [*self.results.glob("probe.csv")]
         inputs += [job.run for job in self.jobs if (job.run / "run.json").exists()]
         with self.drawing:
-            return all(self.call(f"{plot} {quoted(*inputs)}", **options) for plot in figures)
+            drawn = [self.call(f"{plot} {quoted(*inputs)}", **options) for plot in figures]
+        return all(drawn)
 
     def run(self) -> None:
         if self.workers > 1:
@@ -178,7 +179,7 @@ class Runner:
             say("interrupted; the same command goes on from here")
             sys.exit(130)
         with open(self.results / "table.txt", "wb") as table:
-            is_drawn = self.draw(self.figures, stdout=table)
+            is_drawn = self.draw(self.figures[::-1], stdout=table)  # the main one comes last
         sys.stdout.buffer.write(Path(table.name).read_bytes())
         failed = [job for job in self.jobs if job.unfinished()]
         for job in failed:
