@@ -129,7 +129,9 @@ def draw(panels: dict[Panel, Curves]) -> Any:
         if panel.x_label in ("images", "learning rate") and xs and min(xs) > 0:
             axes.set_xscale("log")
             ticks = sorted(xs)
-            axes.set_xticks(ticks, [f"{x / 1000:g}k" if x >= 1000 else f"{x:g}" for x in ticks])
+            axes.set_xticks(
+                ticks, [f"{x / 1000:g}k" if x >= 1000 and x % 500 == 0 else f"{x:g}" for x in ticks]
+            )
             axes.minorticks_off()
         elif any(isinstance(x, str) for x in xs):
             axes.margins(x=0.15)
