@@ -371,9 +371,7 @@ def test_a_bad_download_falls_back_to_the_mirror_and_is_fetched_once(archive):
 
 
 def test_a_failed_download_says_what_to_do_and_that_works(archive):
-    with pytest.raises(
-        InputError, match=r"404.* mirror http\S+mirror.zip .*put it at cache.set.zip$"
-    ):
+    with pytest.raises(InputError, match=r"404.* or http\S+mirror.zip .*put it at cache.set.zip$"):
         load("tiny-imagenet")
     assert not visible("cache")
     Path("cache/set.zip").write_bytes(archive.read_bytes()[:-1])
