@@ -245,9 +245,9 @@ def test_periods_has_a_constant_rate_control_for_each_deficit(settings):
 
 
 @pytest.mark.slow
-def test_course_runs_every_exercise_and_redraws_every_picture(settings, monkeypatch):
-    monkeypatch.setattr(sources, "SHAPES", {"train": 100, "val": 20, "test": 20})
-    settings |= {"FLAGS": "--device cpu --eval-every 10 --save-every 10", "PICTURES": "img"}
+def test_course_runs_every_exercise_and_redraws_every_picture(settings):
+    flags = "--device cpu --image-size 16 --eval-every 24 --save-every 12"
+    settings |= {"FLAGS": flags, "PICTURES": "img"}
     assert "--redundancy-weight 0" in finish("course", settings).stdout
     assert set(os.listdir("img")) == set(os.listdir(ROOT / "docs/img"))
 
