@@ -37,6 +37,11 @@ class Config(common.Config):
     output_width: int = flag(128, "D, the width of z", least=1)
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
     blur: bool = flag(False, "blur half of the views, as the paper does at 224 pixels")
+    # The rest are ours, and off by default. docs/curves.md has the small recipe that uses them.
+    max_crop: float = flag(1.0, "a view shows at most this share of the image", least=0, most=1)
+    view_size: int | None = flag(None, "pixels a side of a view (default: the image's)", least=1)
+    linear_head: bool = flag(False, "make the projector one linear layer")
+    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,21 +75,24 @@ class Model(nn.Module):
             nn.Linear(width, cfg.output_width, bias=False),
             last_norm,
         )
-        for weight in self.projector[::3].parameters():  # the three Linears'
+        if cfg.linear_head:
+            self.projector = nn.Sequential(nn.Linear(width, cfg.output_width, bias=False), last_norm)
+        for weight in self.projector[::3].parameters():  # those of the Linears
             nn.init.normal_(weight, std=0.01)
 
     def views(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Images (B, 3, S, S) in [0, 1] -> two views, each drawn by the same recipe."""
+        cfg = self.cfg
 
         def view() -> Tensor:
-            x = common.random_crop(images, scale=(self.cfg.min_crop, 1))
-            x = common.random_flip(x, any_orientation=self.cfg.any_orientation)
-            if self.cfg.colour:
+            x = common.random_crop(images, (cfg.min_crop, cfg.max_crop), cfg.view_size)
+            x = common.random_flip(x, any_orientation=cfg.any_orientation)
+            if cfg.colour:
                 x = common.random_jitter(
                     x, p=0.8, brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2
                 )
                 x = common.random_grayscale(x, p=0.2)
-            if self.cfg.blur:
+            if cfg.blur:
                 x = common.random_blur(x, p=0.5)
             return common.normalize(x)
 
@@ -97,6 +105,8 @@ class Model(nn.Module):
 
 
 def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
+    if cfg.muon:
+        return common.muon(model, cfg.lr, cfg.weight_decay)
     if cfg.arch == "resnet50":
         return torch.optim.SGD(common.decay_groups(model, cfg.weight_decay), cfg.lr, momentum=0.9)
     return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)

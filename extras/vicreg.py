@@ -44,6 +44,11 @@ class Config(common.Config):
     covariance_weight: float = flag(1.0, "nu, the weight of the covariance term", least=0)
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
     blur: bool = flag(False, "blur half of the views, as the paper does at 224 pixels")
+    # The rest are ours, and off by default. docs/curves.md has the small recipe that uses them.
+    max_crop: float = flag(1.0, "a view shows at most this share of the image", least=0, most=1)
+    view_size: int | None = flag(None, "pixels a side of a view (default: the image's)", least=1)
+    linear_head: bool = flag(False, "make the projector one linear layer")
+    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,19 +91,22 @@ class Model(nn.Module):
             nn.ReLU(),
             nn.Linear(width, width, bias=False),  # no norm after it, or the hinge would be trivial
         )
+        if cfg.linear_head:  # then the encoder itself must hold D different features
+            self.projector = nn.Sequential(nn.Linear(self.encoder.width, width, bias=False))
 
     def views(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Images (B, 3, S, S) in [0, 1] -> two views, each drawn by the same recipe."""
+        cfg = self.cfg
 
         def view() -> Tensor:
-            x = common.random_crop(images, scale=(self.cfg.min_crop, 1))
-            x = common.random_flip(x, any_orientation=self.cfg.any_orientation)
-            if self.cfg.colour:
+            x = common.random_crop(images, (cfg.min_crop, cfg.max_crop), cfg.view_size)
+            x = common.random_flip(x, any_orientation=cfg.any_orientation)
+            if cfg.colour:
                 x = common.random_jitter(
                     x, p=0.8, brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2
                 )
                 x = common.random_grayscale(x, p=0.2)
-            if self.cfg.blur:
+            if cfg.blur:
                 x = common.random_blur(x, p=0.5)
             return common.normalize(x)
 
@@ -129,6 +137,8 @@ class Lars(torch.optim.SGD):
 
 
 def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
+    if cfg.muon:
+        return common.muon(model, cfg.lr, cfg.weight_decay)
     if cfg.arch == "resnet50":
         return Lars(model, cfg.lr, cfg.weight_decay)
     return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
