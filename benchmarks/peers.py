@@ -153,7 +153,12 @@ class Views(Dataset[list[Tensor]]):
 
 
 def steps(
-    model: Peer, pixels: Tensor, batch: int, device: torch.device, stack: str
+    model: Peer,
+    pixels: Tensor,
+    batch: int,
+    device: torch.device,
+    stack: str,
+    precision: str = "auto",
 ) -> Iterator[None]:
     """Yields before each step, for ever.
 
@@ -162,7 +167,7 @@ def steps(
     """
     torch.backends.cuda.matmul.allow_tf32 = True
     is_plain = stack == "thesis"
-    precision = "fp32" if is_plain else machine.pick_precision(device)
+    precision = "fp32" if is_plain else machine.pick_precision(device, precision)
     opt = torch.optim.AdamW(model.to(device).parameters(), 5e-4, fused=not is_plain or None)
     scaler = torch.GradScaler(device.type, enabled=precision == "fp16")
     forward = torch.compile(model) if stack == "tuned" else model

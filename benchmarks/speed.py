@@ -91,12 +91,14 @@ def train_ours(method: str, stack: str, clock: Clock, args: argparse.Namespace) 
     no_saving = mock.patch.object(common.Journal, "save_progress")
     with tempfile.TemporaryDirectory() as out, timing, no_saving:
         cfg.data, cfg.device, cfg.out = "shapes", args.device, f"{out}/run"
-        cfg.compile = stack.partition("-")[2] or "auto"
+        cfg.compile, cfg.precision = stack.partition("-")[2] or "auto", args.precision
         cfg.eval_every = cfg.save_every = 0
         script.main(cfg)
 
 
-def evaluations(job: str, stack: str, device: torch.device, arch: str) -> Iterator[None]:
+def evaluations(
+    job: str, stack: str, device: torch.device, arch: str, precision: str = "auto"
+) -> Iterator[None]:
     """Yields before each of an endless series of kNN readings or probes."""
     images = sources.for_pretraining("shapes", 64, "data")[0]
     a, b = (images[torch.arange(i, i + 1000)].to(device) for i in (0, 1000))
@@ -109,7 +111,7 @@ def evaluations(job: str, stack: str, device: torch.device, arch: str) -> Iterat
     else:
         mode = machine.pick_compile(device, 4000, 1) if job == "monitor" else "off"
         encoder = machine.compiled(common.ViT(arch).to(device), mode)
-        precision = machine.pick_precision(device)
+        precision = machine.pick_precision(device, precision)
     while True:
         yield
         x, y = (common.features(encoder, half, precision) for half in (a, b))
@@ -138,11 +140,12 @@ def run_case(args: argparse.Namespace) -> Row:
     # pick_device also tunes the allocator, which is part of our stack and not of a rival's.
     device = machine.pick_device(args.device) if is_ours else torch.device(args.device)
     is_slow = device.type == "cpu" and not stack.startswith("small")
-    warm_up, steps = (2, args.steps or 4) if is_slow else (10, args.steps or 100)
+    # A process's memory grows for some steps, and its first use of each page is slow.
+    warm_up, steps = (3, args.steps or 5) if is_slow else (10, args.steps or 100)
     clock = Clock(device, *((warm_up, steps) if is_training else (1, 1 + steps // 20)))
     with suppress(Enough):
         if not is_training:
-            loop = evaluations(job, stack, device, args.arch)
+            loop = evaluations(job, stack, device, args.arch, args.precision)
         elif is_ours:
             train_ours(job, stack, clock, args)
         else:
@@ -151,7 +154,7 @@ def run_case(args: argparse.Namespace) -> Row:
             pixels = sources.for_pretraining("shapes", 64, "data")[0].pixels
             model = peers.PEERS[job](args.arch)
             batch_size = script_and_settings(job, stack, args)[1].batch_size
-            loop = peers.steps(model, pixels, batch_size, device, stack)
+            loop = peers.steps(model, pixels, batch_size, device, stack, args.precision)
         for _ in loop:
             clock.tick()
     first, warm, end = clock.times
@@ -200,11 +203,11 @@ def launches(job: str, args: argparse.Namespace, stack: str = "ours") -> int:
     return counter.count
 
 
-def matmul_rate(device: torch.device) -> float:
+def matmul_rate(device: torch.device, precision: str = "auto") -> float:
     """Operations a second, at best, in one large product at the precision that we use."""
     side, times = 2048 if device.type == "cpu" else 8192, []
     x = torch.randn(side, side, device=device).to(
-        machine.PRECISIONS[machine.pick_precision(device)]
+        machine.PRECISIONS[machine.pick_precision(device, precision)]
     )
     for _ in range(8):
         began = now(device)
@@ -216,14 +219,16 @@ def matmul_rate(device: torch.device) -> float:
 def measure(args: argparse.Namespace) -> list[Row]:
     device = machine.pick_device(args.device)
     sources.for_pretraining("shapes", 64, "data")  # so that no case pays for drawing it
-    rate, rows = matmul_rate(device), []
+    precision = machine.pick_precision(device, args.precision)
+    rate, rows = matmul_rate(device, precision), []
     threads = f"CPU, {torch.get_num_threads()} threads"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else threads
-    hardware = f"{'MPS' if device.type == 'mps' else name}, {machine.pick_precision(device)}"
+    hardware = f"{'MPS' if device.type == 'mps' else name}, {precision}"
     hardware += f", {rate / 1e12:.3g} TFLOP/s, torch {torch.__version__}"
     note(hardware)
     given = {"--arch": args.arch, "--steps": args.steps, "--batch-size": args.batch_size}
-    flags = [f"{flag}={value}" for flag, value in (given | {"--device": device}).items() if value]
+    given |= {"--device": device, "--precision": precision}
+    flags = [f"{flag}={value}" for flag, value in given.items() if value]
     for case in args.cases:
         row: Row = {"case": case, "hardware": hardware}
         command, began = [sys.executable, "-m", "benchmarks.speed", "--child", case], time.time()
@@ -256,11 +261,12 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("cases", nargs="*", default=CASES, help=f"default: {' '.join(CASES)}")
     add(
-        "--steps", type=bounded(int, 1), help="timed ones (default: 100, or 4 of ViT-Tiny on a CPU)"
+        "--steps", type=bounded(int, 1), help="timed ones (default: 100, or 5 of ViT-Tiny on a CPU)"
     )
     add("--arch", choices=("micro", "tiny", "small"), default="tiny", help="default: tiny")
     add("--batch-size", type=bounded(int, 2), help="default: each script's")
     add("--device", default="auto", help="auto (default), cpu, mps, cuda or cuda:N")
+    add("--precision", choices=("auto", *machine.PRECISIONS), default="auto", help="default: auto")
     add("--out", type=Path, default="runs/benchmark.csv", help="default: %(default)s")
     add("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args(argv)

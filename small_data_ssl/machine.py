@@ -4,6 +4,7 @@ Nothing here changes the mathematics. docs/speed.md has what each part is worth.
 """
 
 import ctypes
+import math
 import os
 import platform
 import shutil
@@ -20,6 +21,7 @@ from small_data_ssl.plumbing import InputError, note
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 COMPILE_MODES = ("auto", "off", "on", "graphs")
+NUMBERS_FOR_A_THREAD = 300_000  # in the tokens of one part of a batch, on a CPU
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -105,32 +107,36 @@ def fused_where_faster(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def in_cache_sized_parts(layers: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """layers(*inputs), where rows do not interact.
-
-    In bf16 a CPU waits on memory, and is faster on as many rows as fit its cache. In fp32 it waits
-    on arithmetic, and is faster on the whole batch.
-    """
-    if torch.compiler.is_compiling() or not (inputs[0].is_cpu and torch.is_autocast_enabled("cpu")):
+    """layers(*inputs), where rows do not interact. A CPU is fastest on as many as fit its cache."""
+    if torch.compiler.is_compiling() or not inputs[0].is_cpu:
         return layers(*inputs)
-    rows = max(1, 320_000 // inputs[0][0].numel())
-    return torch.cat([layers(*part) for part in zip(*(x.split(rows) for x in inputs), strict=True)])
+    count = math.ceil(inputs[0].numel() / (NUMBERS_FOR_A_THREAD * torch.get_num_threads()))
+    if (count := min(count, len(inputs[0]))) <= 1:
+        return layers(*inputs)
+    parts = zip(*(x.chunk(count) for x in inputs), strict=True)
+    return torch.cat([layers(*part) for part in parts])
 
 
-def pick_compile(device: torch.device, steps: int, processes: int, mode: str = "auto") -> str:
+def pick_compile(
+    device: torch.device, steps: int, processes: int, mode: str = "auto", arch: str = "tiny"
+) -> str:
     """On where it can work, and where the run is long enough to repay the wait."""
     if mode == "graphs" and device.type != "cuda":
         raise InputError(f"--compile graphs needs a CUDA device, not {device}")
     if mode != "auto":
         return mode
-    if device.type != "cuda" or steps < 1000 or processes > 1 or platform.system() != "Linux":
+    # On a CPU, a larger encoder's time goes to matrix products, which compiling leaves as they are.
+    pays = device.type == "cpu" and arch == "micro" and steps >= 4000
+    pays |= device.type == "cuda" and steps >= 1000
+    if not pays or processes > 1 or platform.system() != "Linux":
         return "off"
-    is_recent = torch.cuda.get_device_capability(device) >= (8, 0)
+    is_recent = device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0)
     is_recent &= hasattr(autograd_settings, "backward_pass_autocast")  # see compile_options
     return "on" if is_recent and can_compile(device) else "off"
 
 
 def can_compile(device: torch.device) -> bool:
-    """It takes Triton, a C compiler and Python's headers, and trying is the one sure test."""
+    """It takes a compiler, Python's headers and, for a GPU, Triton. Trying is the one sure test."""
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.zeros(2, device=device))
     except Exception as error:  # each missing part raises a kind of its own

@@ -76,11 +76,12 @@ def test_each_case_runs(case, monkeypatch, data):
     images = images[torch.arange(2000) % 40]
     monkeypatch.setattr(sources, "for_pretraining", lambda *_: (images, images))
     monkeypatch.setitem(speed.common.VITS, "micro", (16, 1, 2, 8))
+    monkeypatch.setattr(speed.machine, "can_compile", lambda _: False)  # or each takes minutes
     ticks = iter([100, 107, 109])
     monkeypatch.setattr(speed, "now", lambda _: next(ticks))
     flags = "--arch micro --batch-size 4 --steps 1 --device cpu".split()
     timing = speed.run_case(speed.parse([case, *flags]))
-    warm_up = 1 if case.startswith(("monitor", "probe")) else 2  # steps of 2 s, within those 7 s
+    warm_up = 1 if case.startswith(("monitor", "probe")) else 3  # steps of 2 s, within those 7 s
     warm_up = 3.5 if case.endswith("small") else warm_up  # its ten leave nothing for compiling
     assert (timing["first"], timing["seconds"], timing["compile"]) == (100, 2, 7 - 2 * warm_up)
 
@@ -92,7 +93,7 @@ def test_the_table_has_ratios_and_names_a_failure(monkeypatch):
         return SimpleNamespace(returncode=not seconds, stdout=timing, stderr="...\nno compiler\n")
 
     monkeypatch.setattr(speed.subprocess, "run", child)
-    monkeypatch.setattr(speed, "matmul_rate", lambda _: 1e12)
+    monkeypatch.setattr(speed, "matmul_rate", lambda *_: 1e12)
     monkeypatch.setattr(sources, "for_pretraining", lambda *_: None)
     speed.main(speed.CASES[:3])
     ours, thesis, tuned = read_csv("runs/benchmark.csv")

@@ -158,18 +158,24 @@ def test_the_evaluators_run_on_the_device(data, finished):
         ({"system": "Windows"}, "off"),
         ({"compiler": False}, "off"),
         ({"device": "mps"}, "off"),
-        ({"device": "cpu"}, "off"),
+        ({"device": "cpu"}, "on"),
+        ({"device": "cpu", "arch": "tiny"}, "off"),
+        ({"arch": "tiny"}, "on"),
+        ({"device": "cpu", "steps": 3000}, "off"),
+        ({"device": "cpu", "compiler": False}, "off"),
+        ({"device": "cpu", "system": "Darwin"}, "off"),
         ({"steps": 300}, "off"),
         ({"processes": 2}, "off"),
     ],
 )
 def test_compiling_is_chosen_only_where_it_can_work(monkeypatch, change, expected):
-    usual = {"capability": (8, 6), "system": "Linux", "compiler": True}
+    usual = {"capability": (8, 6), "system": "Linux", "compiler": True, "arch": "micro"}
     it = SimpleNamespace(**usual | {"device": "cuda", "steps": 4000, "processes": 1} | change)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: it.capability)
     monkeypatch.setattr(machine.platform, "system", lambda: it.system)
     monkeypatch.setattr(machine, "can_compile", lambda _: it.compiler)
-    assert machine.pick_compile(torch.device(it.device), it.steps, it.processes) == expected
+    device = torch.device(it.device)
+    assert machine.pick_compile(device, it.steps, it.processes, arch=it.arch) == expected
 
 
 @pytest.mark.slow

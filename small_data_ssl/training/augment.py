@@ -65,7 +65,7 @@ def random_flip(images: Tensor, p: float = 0.5, any_orientation: bool = False) -
 
 def luminance(images: Tensor) -> Tensor:
     red, green, blue = images.split(1, dim=1)
-    return 0.2989 * red + 0.587 * green + 0.114 * blue
+    return (0.2989 * red).add(green, alpha=0.587).add(blue, alpha=0.114)
 
 
 def random_grayscale(images: Tensor, p: float) -> Tensor:
@@ -85,8 +85,10 @@ def shift_hue(images: Tensor, turns: Tensor) -> Tensor:
     hue = torch.where(red == value, green - blue, hue) / chroma.clamp(min=1e-8)  # in sixths
     hue = hue + 6 * turns[:, None, None]
     # A channel is at `value` within one sixth of its own hue, and `chroma` lower beyond two.
-    away = [((hue - own + 3) % 6 - 3).abs() for own in (0, 2, 4)]
-    return torch.stack([value - chroma * (sixths - 1).clamp(0, 1) for sixths in away], dim=1)
+    own = torch.arange(0, 6, 2, device=images.device)[:, None, None]
+    away = (hue[:, None] - own) / 6  # (B, 3, S, S), in turns
+    sixths = 6 * (away - away.round()).abs()
+    return value[:, None] - chroma[:, None] * (sixths - 1).clamp(0, 1)
 
 
 def jitter(images: Tensor, amounts: Tensor, places: Tensor) -> Tensor:
@@ -95,16 +97,19 @@ def jitter(images: Tensor, amounts: Tensor, places: Tensor) -> Tensor:
     `places` (B, 4) gives each change's place, 0 to 3, in that image's order. Hue is the costly one,
     so all images take it together, after up to three of the others and before up to three.
     """
-    for turn in range(-3, 4):
-        if turn == 0:
+    turns = torch.arange(-3, 4, device=images.device)[:, None, None]
+    due = amounts[:, :3] * (places[:, :3] - places[:, 3:] == turns)  # one at most is not 0
+    due = due[..., None, None, None]  # (7 turns, B, 3 changes, 1, 1, 1)
+    gains, (_, contrasts, saturations) = 1 + due.sum(dim=2), (-due).unbind(dim=2)
+    for turn in range(7):
+        if turn == 3:
             images = shift_hue(images, amounts[:, 3])
             continue
-        due = amounts[:, :3] * (places[:, :3] - places[:, 3:] == turn)  # at most one is not 0
-        brightness, contrast, saturation = due.T[:, :, None, None, None]
-        grey = luminance(images)
         # All three push away from something: black, the image's mean grey, or the pixel's grey.
-        offset = contrast * grey.mean(dim=(2, 3), keepdim=True) + saturation * grey
-        images = torch.addcmul(-offset, images, 1 + brightness + contrast + saturation).clamp_(0, 1)
+        grey = luminance(images)
+        offset = contrasts[turn] * grey.mean(dim=(2, 3), keepdim=True)
+        offset = offset.addcmul(saturations[turn], grey)
+        images = offset.addcmul(gains[turn], images).clamp_(0, 1)
     return images
 
 

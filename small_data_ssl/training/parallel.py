@@ -89,10 +89,10 @@ def in_parts(stack: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def each_view(encoder: nn.Module, *views: Tensor) -> tuple[Tensor, ...]:
     """encoder(view) for each view.
 
-    A GPU spends about as long on launching a small ViT's kernels as on running them, so there the
-    views go through as one batch. Not through a ResNet, whose BatchNorm would mix them.
+    Launching a small ViT's kernels takes about as long as running them, so the views go through
+    as one batch. Not through a ResNet, whose BatchNorm would mix them.
     """
-    if views[0].is_cpu or any(isinstance(m, nn.BatchNorm2d) for m in encoder.modules()):
+    if any(isinstance(m, nn.BatchNorm2d) for m in encoder.modules()):
         return tuple(encoder(view) for view in views)
     return encoder(torch.cat(views)).chunk(len(views))
 

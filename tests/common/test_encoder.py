@@ -45,11 +45,11 @@ def test_the_cpus_bf16_attention_agrees_with_the_fused_kernel():
     assert_close(ours.float(), attention(x), atol=0.04, rtol=0)
 
 
-@pytest.mark.parametrize(("precision", "sizes"), [("bf16", [3, 3, 1]), ("fp32", [7])])
-def test_a_cpu_takes_a_batch_in_parts_only_in_bf16(precision, sizes):
+@pytest.mark.parametrize(("threads", "sizes"), [(1, [3, 3, 1]), (2, [4, 3]), (4, [7])])
+def test_a_cpu_takes_a_batch_in_parts_that_grow_with_its_threads(threads, sizes, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     x, gates, seen = torch.randn(7, 100_000), torch.randn(7, 1), []
-    with machine.autocast(x.device, precision):
-        y = machine.in_cache_sized_parts(lambda a, b: seen.append(len(a)) or a * b, x, gates)
+    y = machine.in_cache_sized_parts(lambda a, b: seen.append(len(a)) or a * b, x, gates)
     assert seen == sizes and torch.equal(y, x * gates)
 
 
