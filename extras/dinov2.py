@@ -54,6 +54,12 @@ class Config(common.Config):
     weight_decay: float = flag(0.04, "how fast matrices decay at the start", least=0)
     final_weight_decay: float = flag(0.4, "how fast matrices decay at the end", least=0)
     clip: float = flag(3.0, "the gradient's largest norm, in encoder and head each", least=1e-6)
+    # The rest are ours, and off by default. docs/curves.md has the small recipe that uses them.
+    max_crop: float = flag(1.0, "a large crop shows at most this share", least=0, most=1)
+    view_size: int | None = flag(None, "pixels a side of a large crop (default: all)", least=1)
+    linear_head: bool = flag(False, "make the head one linear layer and a BatchNorm")
+    sinkhorn: bool = flag(False, "balance the targets by Sinkhorn-Knopp, as its largest models do")
+    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
 
 
 def cross_entropy(targets: Tensor, scores: Tensor, temperature: float) -> Tensor:
@@ -79,6 +85,14 @@ def koleo_loss(features: Tensor) -> Tensor:
     x = F.normalize(features, dim=1, eps=1e-8)
     nearest = (x @ x.T - 3 * torch.eye(len(x), device=x.device)).argmax(dim=1)
     return -(F.pairwise_distance(x, x[nearest], eps=1e-8) + 1e-8).log().mean()
+
+
+def sinkhorn(logits: Tensor, counts: Tensor) -> Tensor:
+    """As dino.py's, but only rows whose `counts` (R,) is 1 add to a prototype's load."""
+    for _ in range(3):
+        load = (logits - 1e4 * (1 - counts[:, None])).logsumexp(dim=0)
+        logits = (logits - load).log_softmax(dim=1)
+    return logits.exp()
 
 
 def block_masks(count: int, grid: int, ratio: tuple[float, float], device: torch.device) -> Tensor:
@@ -121,12 +135,17 @@ class Head(nn.Module):
             nn.GELU(),
             nn.Linear(cfg.head_width, 256),
         )
+        if cfg.linear_head:
+            self.mlp = nn.Sequential(nn.Linear(width, 256))
+        self.standardises = cfg.linear_head
         common.initialize(self.mlp)
         self.prototypes = nn.Linear(256, cfg.prototypes, bias=False)
         self.gains = nn.Parameter(torch.ones(cfg.prototypes))
 
     def forward(self, tokens: Tensor) -> Tensor:
         z = self.mlp(tokens)
+        if self.standardises:  # each place by itself, or the patches would set the CLS tokens' mean
+            z = F.batch_norm(z.flatten(1), None, None, training=True).view_as(z)
         with torch.autocast(z.device.type, enabled=False):
             prototypes = F.normalize(self.prototypes.weight, dim=1) * self.gains[:, None]
             return F.normalize(z.float(), dim=-1) @ prototypes.T
@@ -159,7 +178,8 @@ class Model(nn.Module):
         self.teacher = Network(cfg, drop_path=0).requires_grad_(False)
         self.teacher.load_state_dict(self.student.state_dict())
         self.centres = nn.Buffer(torch.zeros(2, cfg.prototypes))  # of CLS tokens, and of patches
-        self.slots = max(1, int(self.student.encoder.grid**2 * max(cfg.mask_ratio)))  # M
+        self.grid = (cfg.view_size or cfg.image_size) // self.student.encoder.patch_size
+        self.slots = max(1, int(self.grid**2 * max(cfg.mask_ratio)))  # M
 
     def views(self, images: Tensor) -> tuple[Tensor, ...]:
         """Images in [0, 1] -> two large crops (2, B, 3, S, S), their masks, then any small ones."""
@@ -176,12 +196,10 @@ class Model(nn.Module):
                 x = common.random_solarize(x, p=solarize)
             return common.normalize(x)
 
-        size, small_size = cfg.image_size, cfg.small_size or cfg.image_size // 2
-        large = [view(cfg.min_crop, 1, size, *chances) for chances in ((1, 0), (0.1, 0.2))]
+        size, small_size = cfg.view_size or cfg.image_size, cfg.small_size or cfg.image_size // 2
+        large = [view(cfg.min_crop, cfg.max_crop, size, *p) for p in ((1, 0), (0.1, 0.2))]
         small = [view(0.05, cfg.min_crop, small_size, blur=0.5) for _ in range(cfg.small_crops)]
-        mask = block_masks(
-            2 * len(images), self.student.encoder.grid, cfg.mask_ratio, images.device
-        )
+        mask = block_masks(2 * len(images), self.grid, cfg.mask_ratio, images.device)
         return torch.stack(large), mask, *([torch.stack(small)] if small else [])
 
     def forward(self, large: Tensor, mask: Tensor, *small: Tensor) -> Tensor:
@@ -195,8 +213,14 @@ class Model(nn.Module):
         with torch.no_grad():  # the teacher sees the same crops, unmasked
             scores = self.teacher.head(cls_and_slots(self.teacher(large.flatten(0, 1))))
             cls, patches = scores[:, 0], scores[:, 1:]
-            self.targets = ((cls - self.centres[0]) / cfg.teacher_temperature).softmax(dim=1)
-            patch_targets = ((patches - self.centres[1]) / cfg.teacher_temperature).softmax(dim=2)
+            tau = cfg.teacher_temperature
+            if cfg.sinkhorn:
+                self.targets = sinkhorn(cls / tau, torch.ones_like(cls[:, 0]))
+                patch_targets = sinkhorn(patches.flatten(0, 1) / tau, is_masked.flatten())
+                patch_targets = patch_targets.view_as(patches)
+            else:
+                self.targets = ((cls - self.centres[0]) / tau).softmax(dim=1)
+                patch_targets = ((patches - self.centres[1]) / tau).softmax(dim=2)
             masked_sum = (patches * is_masked[..., None]).sum(dim=(0, 1))
             # Kept for the loop, which moves the centres after the update.
             self.means = torch.stack([cls.mean(dim=0), masked_sum / is_masked.sum().clamp(min=1)])
@@ -217,6 +241,8 @@ def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
+    if cfg.muon:
+        opt = common.muon(model, cfg.lr, cfg.weight_decay)
     run = common.Run(cfg, model, opt, encoder=model.teacher.encoder, script=__file__)
     make_views = run.compiled(model.views)
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.992)

@@ -76,7 +76,9 @@ class Model(nn.Module):
             last_norm,
         )
         if cfg.linear_head:
-            self.projector = nn.Sequential(nn.Linear(width, cfg.output_width, bias=False), last_norm)
+            self.projector = nn.Sequential(
+                nn.Linear(width, cfg.output_width, bias=False), last_norm
+            )
         for weight in self.projector[::3].parameters():  # those of the Linears
             nn.init.normal_(weight, std=0.01)
 

@@ -10,12 +10,13 @@ from helpers import assert_same_run, record_steps, train
 
 import common
 import dino
+from extras import dinov2
 from small_data_ssl.plumbing import InputError
 
-FIVE = ["barlow", "moco", "dino", "mae", "ijepa"]
+EXTRAS = ["extras.simclr", "extras.vicreg", "extras.dinov2"]
 
 
-@pytest.mark.parametrize("method", FIVE)
+@pytest.mark.parametrize("method", ["barlow", "moco", "dino", "mae", "ijepa", *EXTRAS])
 def test_muon_moves_every_blocks_matrix_by_a_nearly_orthogonal_step(data, method):
     step = record_steps(data, method, "--muon --epochs 1 --n 32 --batch-size 32 --warmup-steps 0")[
         0
@@ -45,7 +46,7 @@ def test_a_run_with_every_small_flag_is_extended_exactly(data):
     assert_same_run(whole, parts)
 
 
-@pytest.mark.parametrize("method", ["barlow", "moco", "dino"])
+@pytest.mark.parametrize("method", ["barlow", "moco", "dino", *EXTRAS])
 def test_views_have_the_size_and_the_share_asked_for(method):
     script = importlib.import_module(method)
     flags = "--arch micro --no-colour --view-size 16 --min-crop 0.2 --max-crop 0.3"
@@ -67,6 +68,8 @@ def test_sinkhorn_is_the_papers_three_rounds_of_scaling():
         q = q / q.sum(axis=0)
         q = q / q.sum(axis=1, keepdims=True)
     torch.testing.assert_close(dino.sinkhorn(logits), torch.tensor(q))
+    padded, counts = torch.cat([logits, 30 * logits[:4]]), torch.arange(16) < 12  # DINOv2's filler
+    torch.testing.assert_close(dinov2.sinkhorn(padded, counts.double())[:12], torch.tensor(q))
 
 
 def test_sinkhorn_keeps_one_prototype_from_winning_every_image():
@@ -74,3 +77,17 @@ def test_sinkhorn_keeps_one_prototype_from_winning_every_image():
     model(*model.views(torch.rand(16, 3, 16, 16)))
     assert (model.scores / 0.04).softmax(dim=2).mean(dim=(0, 1)).max() > 0.2
     assert model.targets.mean(dim=(0, 1)).tolist() == pytest.approx([1 / 8] * 8, abs=0.01)
+
+
+def test_dinov2s_linear_head_is_not_swayed_by_the_patches():
+    head = dinov2.Head(64, dinov2.Config(linear_head=True))
+    tokens = torch.randn(6, 5, 64)
+    torch.testing.assert_close(head(tokens)[:, 0], head(tokens[:, 0]))
+    torch.testing.assert_close(head(tokens + torch.randn(5, 64)), head(tokens), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("method", EXTRAS[:2])
+def test_a_linear_head_has_one_matrix(method):
+    script = importlib.import_module(method)
+    projector = script.Model(script.Config(arch="micro", linear_head=True)).projector
+    assert [p.shape[1] for p in projector.parameters() if p.ndim == 2] == [64]
