@@ -31,6 +31,7 @@ def parse(argv: list[str] | None, summary: str | None, protocols: list[str]) -> 
     add("--epochs", type=bounded(int, 1), help="train for this long, in place of the protocol's")
     add("--batch-size", type=bounded(int, 2), help="use this batch, in place of the protocol's")
     add("--lr", type=bounded(float, 0), help="use this learning rate, in place of the protocol's")
+    add("--max-images", type=bounded(int, 2), help="train on at most so many, and test likewise")
     add("--no-augment", action="store_true", help="fine-tune without random crops and flips")
     add("--teacher", type=Path, help="the checkpoint to distill from (default: the selected one)")
     weight = "how strongly the teacher holds the early layers (default: 0.5)"
@@ -55,6 +56,8 @@ def parse(argv: list[str] | None, summary: str | None, protocols: list[str]) -> 
     if args.draws and not args.shots:
         raise InputError("--draws needs --shots")
     args.draws = args.draws or 10
+    if args.max_images and (args.shots or args.export or args.predict):
+        raise InputError("--max-images does not go with --shots, --export or --predict")
     if args.shots and (args.layers or args.export or args.predict):
         raise InputError("--shots does not go with --layers, --export or --predict")
     if args.predict and (

@@ -28,7 +28,7 @@ def full_name(name: str, changes: dict[str, float], args: argparse.Namespace) ->
         parts.append(f"weight={args.distill_weight}")
     if name == "distill" and getattr(args, "distill_relative", False):
         parts.append("relative")
-    for flag in ("label-column", "bands"):
+    for flag in ("max-images", "label-column", "bands"):
         if value := getattr(args, flag.replace("-", "_"), None):
             parts.append(f"{flag}={value}")
     return "+".join(parts)

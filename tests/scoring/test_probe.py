@@ -156,3 +156,15 @@ def test_pixels_are_the_image_averaged_to_8_by_8(data):
     mean, spread = (np.reshape(x, (3, 1, 1)) for x in (probe.common.MEAN, probe.common.STD))
     expected = ((blocks - mean) / spread).reshape(-1, 192)
     assert np.load("pixels.npz")["features"][: len(images)] == pytest.approx(expected, abs=1e-5)
+
+
+def test_max_images_keeps_a_balanced_subset_under_another_name(data, monkeypatch):
+    calls = []
+    monkeypatch.setattr(probe, "linear_probe", lambda *args: calls.append(args) or [1])
+    flags = ["pixels", "--data", str(data), "--max-images", "12"]
+    probe.main(flags)
+    ((_, train_labels, _, test_labels, _),) = calls
+    assert train_labels.bincount().tolist() == test_labels.bincount().tolist() == [3, 3, 3, 3]
+    assert read_csv("runs/probe.csv")[0]["protocol"] == "linear+max-images=12"
+    with pytest.raises(InputError, match="--max-images does not go with --shots"):
+        probe.main([*flags, "--shots", "2"])
