@@ -40,9 +40,13 @@ small_recipe() {
       --redundancy-weight 0.03 --view-size 16 --min-crop 0.3 --max-crop 0.6 ;;
     moco) echo --muon --lr 6e-3 --batch-size 100 --linear-head --output-width 64 --temperature 0.1 \
       --momentum 0.8 --view-size 16 --min-crop 0.3 --max-crop 0.7 ;;
-    dino) echo --muon --lr 6e-3 --batch-size 100 --linear-head --prototypes 512 --sinkhorn \
+    dino | dinov2) echo --muon --lr 6e-3 --batch-size 100 --linear-head --prototypes 512 --sinkhorn \
       --teacher-temperature 0.015 --momentum 0.8 --drop-path 0 --final-weight-decay 0.04 \
       --small-crops 0 --view-size 16 --min-crop 0.3 --max-crop 0.7 ;;
+    simclr) echo --muon --lr 6e-3 --batch-size 100 --linear-head --output-width 64 --temperature 0.1 \
+      --view-size 16 --min-crop 0.3 --max-crop 0.7 ;;
+    vicreg) echo --muon --lr 6e-3 --batch-size 100 --linear-head --projector-width 64 \
+      --view-size 16 --min-crop 0.3 --max-crop 0.7 ;;
     mae) echo --muon --lr 4e-3 --decoder-width 32 --decoder-depth 1 --mask-ratio 0.7 ;;
     ijepa) echo --muon --lr 3e-3 --predictor-width 64 --predictor-depth 1 --momentum 0.9 ;;
     frugal) echo --lr 4e-3 --crops 3 --min-crop 0.15 --max-crop 0.6 ;;
@@ -189,8 +193,8 @@ course() {
     drawn=
   done
   after python plot.py curves "$root/results/laptop/probe.csv" --score last --no-published --out "$pictures/curves.png"
-  after python plot.py fisher "$root"/results/critical-periods/{fisher.csv,barlow-cosine_n*} --score last \
-    --no-published --out "$pictures/fisher.png"
+  after python plot.py periods "$root"/results/critical-periods/{probe.csv,*_seed*} --score last \
+    --out "$pictures/periods.png"
 }
 
 # The Barlow thesis --------------------------------------------------------------------------------
@@ -376,30 +380,33 @@ distillation() { # Tables 1 and 2
 
 periods() { # the four claims, with a small ViT. A rate that stays at its peak is the control
   local small="--arch micro --image-size 32 --batch-size 100 --lr 1e-3 --warmup-steps 100 --eval-every 0"
+  local frozen="--protocol linear-10k --standardize"
+  local tuned="--epochs 60 --lr 2e-3 --batch-size 100 --max-images 2000" # one rate, so only the term differs
   for seed in ${SEEDS:-42 43 44}; do for n in ${SIZES:-1000}; do for method in ${METHODS:-mae vicreg}; do
-    case $method in
-      mae) heads="--decoder-width 64 --decoder-depth 1" ;;
-      vicreg) heads="--projector-width 256" ;;
-      *) heads= ;;
+    case $method in # so small a run may never close, so the teacher is from the paper's epoch of closure
+      mae) own="--decoder-width 64 --decoder-depth 1" closure=150 ;;
+      vicreg) own="--projector-width 256 --view-size 16 --max-crop 0.7" closure=350 ;;
+      *) own= closure=400 ;;
     esac
+    teacher=$(printf epoch_%04d.pt ${CLOSURE:-$closure})
     for final_lr in 0 1e-3; do
-      cosine "-to$final_lr" $small $heads --final-lr $final_lr
+      cosine "-to$final_lr" $small $own --final-lr $final_lr --save-every 10
       and python fisher.py "$run" --estimator log
-      and python fisher.py "$run"
-      both_domains "epoch_*.pt" --protocol linear-10k --standardize
-      both_domains final.pt --protocol linear-10k --standardize
-      [ $final_lr != 0 ] || for weight in 0.5 0; do # at equal rates, so only the term differs
-        both_domains final.pt --protocol distill --lr 5e-4 --distill-weight $weight --if-selected
-      done
+      and python fisher.py "$run" --batches 4
+      both_domains final.pt $frozen
+      if [ $final_lr = 0 ]; then
+        both_domains "epoch_*00.pt" $frozen
+        both_domains $teacher $frozen
+        both_domains final.pt --protocol finetune distill $tuned --teacher "$run/$teacher"
+        both_domains final.pt --protocol distill $tuned --teacher "$run/$teacher" --distill-relative
+      fi
       for deficit in ${DEFICITS:-0:50 750:50}; do
-        cosine "-to$final_lr-deficit${deficit/:/-}" $small $heads --final-lr $final_lr --save-every 0 --deficit $deficit
-        both_domains final.pt --protocol linear-10k --standardize
+        cosine "-to$final_lr-deficit${deficit/:/-}" $small $own --final-lr $final_lr --save-every 0 --deficit $deficit
+        both_domains final.pt $frozen
       done
     done
   done; done; done
-  for name in fisher deficits distillation; do
-    figure python plot.py $name --out "$results/$name.png" --score last --no-published
-  done
+  figure python plot.py periods --out "$results/periods.png" --score last
 }
 
 # --------------------------------------------------------------------------------------------------

@@ -68,7 +68,9 @@ def small_recipe(method: str) -> list[str]:
     """Its flags, from where a reader finds them."""
     text = (ROOT / "run_all.sh").read_text("utf-8").replace("\\\n", "")
     body = text.partition("small_recipe() {")[2].partition("}")[0]
-    return " ".join(re.findall(rf"^ +(?:{method}\) )?echo ([^;\n]*)", body, re.M)).split()
+    return " ".join(
+        re.findall(rf"^ +(?:{method}(?: \| \w+)?\) )?echo ([^;\n]*)", body, re.M)
+    ).split()
 
 
 def script_and_settings(method: str, stack: str, args: argparse.Namespace) -> tuple[Any, Any]:

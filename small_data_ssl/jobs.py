@@ -31,9 +31,9 @@ def fail(message: str) -> NoReturn:
 
 
 def quoted(*words: object) -> str:
-    """As bash's `printf %q` writes them, since marks depend on it. epoch_*.pt stays a pattern."""
+    """As bash's `printf %q` writes them, since marks depend on it. RUN/epoch_* stays a pattern."""
     escaped = (re.sub(r"[][ !\"#$&'()*,;<>?\\^`{|}]", r"\\\g<0>", str(word)) for word in words)
-    return " ".join(escaped).replace(r"epoch_\*.pt", "epoch_*.pt")
+    return " ".join(escaped).replace(r"/epoch_\*", "/epoch_*")
 
 
 def tool(script: str, *words: str) -> str:

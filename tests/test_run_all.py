@@ -233,15 +233,26 @@ def finish(target, settings):
     return done
 
 
-def test_periods_has_a_constant_rate_control_for_each_deficit(settings):
-    finish("periods", settings | CRITICAL | {"METHODS": "vicreg", "DEFICITS": "0:1"})
+def test_periods_draws_the_four_claims_with_a_constant_rate_control(settings):
+    finish(
+        "periods", settings | CRITICAL | {"METHODS": "vicreg", "DEFICITS": "0:1", "CLOSURE": "2"}
+    )
     for final, is_constant in (("0", False), ("1e-3", True)):
         rates = logged(f"vicreg-cosine-to{final}-deficit0-1_n8_seed1", "lr")
         assert (set(rates.values()) == {1e-3}) == is_constant
-    rows = read_csv("my runs/periods/probe.csv")
-    assert sum(bool(row["sensitivity"]) for row in rows) == 2 * 2  # schedules and domains
-    assert sum("lr=0.0005" in row["protocol"] for row in rows) == 2 * 2  # weights and domains
-    assert len(list(Path("my runs/periods").glob("*.png"))) == 3
+    table, run = "my runs/periods/probe.csv", "vicreg-cosine-to0_n8_seed1"
+    rows = [row for row in read_csv(table) if row["task"] == "eurosat"]
+    lines = drawn(plot.main(["periods", table, f"my runs/{run}", "--score", "last"]))
+    traces = {int(r["epoch"]): float(r["trace"]) for r in read_csv(f"my runs/{run}/fisher.csv")}
+    assert lines["1. Fisher trace: vicreg"]["vicreg"] == traces
+    cosine, constant = (float(row["sensitivity"]) for row in rows if row["deficit"])
+    lost = [{"0\ncosine": cosine}, {"0\nconstant": constant}]
+    assert list(lines["2. Deficit: eurosat"].values()) == lost
+    last = [float(row["last"]) for row in rows if run in row["checkpoint"]]
+    assert lines["3. Linear probe: eurosat"]["vicreg"] == dict(zip((4, 0, 2), last, strict=False))
+    starts = ("final", "distilled", "distilled\nrelative")
+    assert lines["4. Fine-tuning: eurosat"]["vicreg"] == dict(zip(starts, last[3:], strict=True))
+    assert sum("lr=0.002" in row["protocol"] for row in rows) == 3  # only the term differs
 
 
 @pytest.mark.slow

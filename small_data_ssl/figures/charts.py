@@ -115,7 +115,7 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def draw(panels: dict[Panel, Curves]) -> Any:
-    across = 2 if len(panels) == 4 else min(3, len(panels))
+    across = 2 if len(panels) in (4, 8) else min(3, len(panels))
     down = math.ceil(len(panels) / across)
     figure = new_figure(*((7.5, 5.5) if len(panels) == 1 else (4.2 * across, 3.3 * down + 1)))
     look = looks(panels)

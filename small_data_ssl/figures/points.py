@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
+from copy import copy
 from pathlib import Path
 from typing import NamedTuple
 
@@ -308,6 +309,27 @@ def distillation(results: Results) -> Iterator[Point]:
             yield results.accuracy(row, "", "\n".join([start, *weights]), results.series(row))
 
 
+def periods(results: Results) -> Iterator[Point]:
+    """The critical-periods paper's four claims, in order, with two panels for each."""
+
+    def about(claim: str, point: Point, where: str = "") -> Point:
+        title = f"{claim}: {where or point.panel.title.partition(',')[0]}"
+        return point._replace(panel=point.panel._replace(title=title))
+
+    for point in fisher(results):
+        if "batch estimator" in point.panel.title:
+            yield about("1. Fisher trace", point, point.series.split()[0].rstrip(","))
+    for point in sorted(deficits(results), key=lambda p: ("--final-lr" in p.series, p.x)):
+        series = point.series.rpartition(", ")[0]
+        x = f"{point.x}\n{'constant' if '--final-lr' in series else 'cosine'}"
+        yield about("2. Deficit", point._replace(series=series, x=x))
+    frozen, tuned = copy(results), copy(results)
+    tuned.rows = [row for row in results.rows if re.match("finetune|distill", row["protocol"])]
+    frozen.rows = [row for row in results.rows if is_plain(row) and row not in tuned.rows]
+    yield from (about("3. Linear probe", point) for point in by_epoch(frozen))
+    yield from (about("4. Fine-tuning", point) for point in distillation(tuned))
+
+
 SPECTRUM = ("effective_rank", "participation_ratio", "top_eigenvalue_share")
 FIGURES: dict[str, Callable[[Results], Iterator[Point]]] = {
     "curves": by_size,
@@ -334,4 +356,5 @@ FIGURES: dict[str, Callable[[Results], Iterator[Point]]] = {
     "deficits": deficits,
     "layers": layers,
     "distillation": distillation,
+    "periods": periods,
 }

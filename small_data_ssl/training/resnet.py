@@ -14,7 +14,9 @@ class ResNet50(ResNet):
     arch, width, depth, pool, cls_token = "resnet50", 2048, 4, "mean", None
 
     def __init__(self, image_size: int) -> None:
-        super().__init__(Bottleneck, [3, 4, 6, 3], norm_layer=parallel.SharedBatchNorm)
+        # As in SimCLR's and VICReg's own code, each block's branch starts at 0.
+        norm = parallel.SharedBatchNorm
+        super().__init__(Bottleneck, [3, 4, 6, 3], zero_init_residual=True, norm_layer=norm)
         self.image_size = image_size
         self.fc, self.norm = nn.Identity(), nn.Identity()  # no classifier, and no final norm
 

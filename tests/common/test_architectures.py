@@ -48,6 +48,11 @@ def test_a_resnet_is_refused_only_by_methods_that_need_patches(method):
             assert sum(p.numel() for p in script.Model(cfg).parameters()) > 23_508_032
 
 
+def test_a_resnets_blocks_start_as_the_identity():
+    x = torch.rand(2, 256, 4, 4)
+    assert torch.equal(common.ResNet50(16).layer1[1](x), x)
+
+
 def test_a_resnet_run_is_torchvisions_and_the_evaluators_read_it(data):
     flags = "--arch resnet50 --steps 1 --schedule cosine --eval-every 0 --save-every 0"
     run = train(data, flags=flags, method="extras.vicreg")
