@@ -220,7 +220,7 @@ def test_an_fp32_loss_keeps_fp32_gradients_when_compiled(loss):
 
 
 @pytest.mark.parametrize(("encoder", "passes"), [("micro", 1), ("resnet50", 2)])
-def test_off_the_cpu_both_views_go_through_a_vit_at_once(encoder, passes, monkeypatch):
+def test_both_views_go_through_a_vit_at_once(encoder, passes, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     with torch.device("meta"):
         model = barlow.Model(barlow.Config(arch=encoder, image_size=16))

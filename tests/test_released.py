@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import METHODS, ROOT, assert_same_run, read_csv, run_script, toy_flags
+from helpers import METHODS, ROOT, assert_same_run, read_csv, run_script, toy_flags, train
 
 import barlow
 import common
@@ -63,11 +63,13 @@ def test_an_encoder_loads_from_a_path(stored):
 
 
 @pytest.mark.parametrize("method", ["barlow", "extras.frugal"])
-def test_a_users_copy_of_a_released_script_trains_as_ours_does(method, data, finished):
+def test_a_users_copy_of_a_released_script_trains_as_ours_does(method, data, monkeypatch):
+    # Those scripts take the views one by one, which rounds differently.
+    monkeypatch.setattr(common, "each_view", lambda encoder, *views: map(encoder, views))
     shutil.unpack_archive(ROOT / "tests/released_scripts.zip")
     name = method.rpartition(".")[2]
     run_script(f"{name}.py", toy_flags(method, data, "run"))
-    assert_same_run(Path("run"), finished(method))
+    assert_same_run(Path("run"), train(data, "ours", method=method))
     assert torch.load("run/final.pt")["method"] == name
     fisher.main(["run/final.pt", "--batches", "2"])
 

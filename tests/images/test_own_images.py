@@ -135,7 +135,7 @@ def test_ctrl_c_leaves_a_run_that_resumes(data, finished):
     command = [
         sys.executable,
         ROOT / "barlow.py",
-        *toy_flags("barlow", data, "run", "--epochs 9999"),
+        *toy_flags("barlow", data, "run", "--epochs 9999 --compile off"),
     ]
     waits = "import signal, runpy, sys; sys.argv.pop(0); sys.path.insert(0, sys.argv.pop(0)); "
     waits += "signal.signal(signal.SIGINT, signal.default_int_handler); import common, time; "
