@@ -14,7 +14,8 @@ teacher's low temperature sharpens q, but alone it would let one prototype win. 
 The gap between the two is what a target says about its image.
 
 Method: Caron et al. 2021, "Emerging Properties in Self-Supervised Vision Transformers". It gives no
-recipe for this scale, so the head's size, the crops and the schedule are ours.
+recipe for this scale, so the head's size, the crops and the schedule are ours. In short runs they
+barely learn: docs/course/4-dino.md has flags that do.
 
     python dino.py --n 4000 --seed 43
 """
