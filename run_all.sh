@@ -49,7 +49,8 @@ small_recipe() {
       --view-size 16 --min-crop 0.3 --max-crop 0.7 ;;
     mae) echo --muon --lr 4e-3 --decoder-width 32 --decoder-depth 1 --mask-ratio 0.7 ;;
     ijepa) echo --muon --lr 3e-3 --predictor-width 64 --predictor-depth 1 --momentum 0.9 ;;
-    frugal) echo --lr 4e-3 --crops 3 --min-crop 0.15 --max-crop 0.6 ;;
+    frugal) echo --lr 4e-3 --crops 3 --min-crop 0.15 --max-crop 0.6 --pool cls --mix 0 \
+      --temperature 0.1 --weight-decay 0.05 --mimetic --sincos ;;
   esac
 }
 

@@ -1,6 +1,6 @@
 """Frugal: our own recipe, for getting the most from few images. It is no paper's method.
 
-Take V small crops of each image, and let z_iv be the CLS token of crop v of image i, at unit
+Take V small crops of each image, and let z_iv be the mean patch token of crop v of image i, at unit
 length. An image's prototype is the sum of its *other* crops, and each crop must pick out its own:
 
     p_iv = sum_{u != v} z_iu, at unit length
@@ -9,26 +9,28 @@ length. An image's prototype is the sum of its *other* crops, and each crop must
 Why it does not collapse: as in moco.py, the batch's other images are negatives. There is no
 projector, so the loss shapes the very features that are evaluated.
 
-The rest gets more from each image. Seven crops of 17 tokens replace two views of 65, and batches
-of 50 give five times the updates. Muon makes a matrix's weak directions learn as fast as its strong
-ones. And the ViT starts with what it would otherwise have to learn: edges matter more than
-brightness, and a patch attends to those like it. docs/course/7-curves.md has their worth.
+Few images can be told apart by heart. So most are first blended with another, which makes a new
+picture at every step, and the weights decay fast. The rest saves arithmetic. Four crops of 17
+tokens replace two views of 65, and batches of 50 give five times the updates. Muon makes a matrix's
+weak directions learn as fast as its strong ones. And the ViT starts out knowing that edges matter
+more than brightness. docs/course/7-curves.md has what each is worth.
 
+The loss is InfoNCE, van den Oord et al. 2018, on the small crops of Caron et al. 2020, "SwAV".
+Blending: Zhang et al. 2018, "mixup: Beyond Empirical Risk Minimization".
 Muon: Jordan et al. 2024, with the scale of Liu et al. 2025, "Muon is Scalable for LLM Training".
-Attention: Trockman and Kolter 2023, "Mimetic Initialization of Self-Attention Layers".
 
     python extras/frugal.py --n 1000 --seed 43
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-from common import Muon, flag, orthogonalize as orthogonalize
+from common import Muon, flag, mimic_attention as mimic_attention, orthogonalize as orthogonalize
 
 
 @dataclass
@@ -38,17 +40,21 @@ class Config(common.Config):
     batch_size: int = flag(50, "images per step", least=2)
     lr: float = flag(2e-3, "the learning rate at its peak, for both Muon and AdamW", least=0)
     warmup_steps: int | None = flag(100, "the learning rate rises for this many steps", least=0)
-    crops: int = flag(7, "V, the views of an image; seven cost what Barlow's two do", least=2)
+    crops: int = flag(4, "V, the views of an image; seven cost what Barlow's two do", least=2)
     crop_grid: int | None = flag(None, "patches a side of a view (default: half)", least=1)
     min_crop: float = flag(0.08, "a view shows at least this share of the image", least=0, most=1)
     max_crop: float = flag(0.4, "a view shows at most this share of the image", least=0, most=1)
-    temperature: float = flag(0.1, "divides the cosine similarities", least=1e-3)
-    weight_decay: float = flag(0.05, "how fast matrices decay; biases and gains do not", least=0)
+    temperature: float = flag(0.05, "divides the cosine similarities", least=1e-3)
+    weight_decay: float = flag(0.5, "how fast matrices decay; biases and gains do not", least=0)
     clip: float = flag(1.0, "the gradient is scaled down to this norm; inf for never", least=1e-6)
     muon: bool = flag(True, "train the blocks' matrices with Muon, and not with AdamW")
     whiten: bool = flag(True, "start with a patch embedding that favours edges and colour")
-    mimetic: bool = flag(True, "start with attention that looks like a trained ViT's")
-    sincos: bool = flag(True, "start the learned positions as sin-cos waves, and not as noise")
+    mimetic: bool = flag(False, "start with attention that looks like a trained ViT's")
+    sincos: bool = flag(False, "start the learned positions as sin-cos waves, and not as noise")
+    _: KW_ONLY
+    pool: str = flag("mean", "the feature: the patches' mean, or CLS", choices=("mean", "cls"))
+    mix: float = flag(0.7, "the share of images that are blended with another", least=0, most=1)
+    mild: bool = flag(True, "change colours about half as much as barlow.py does")
 
 
 def prototype_loss(z: Tensor, temperature: float) -> Tensor:
@@ -78,51 +84,31 @@ def whiten_patches(encoder: common.ViT) -> None:
     encoder.patch_embed.proj.weight.copy_(filters.view(-1, 3, p, p))
 
 
-@torch.no_grad()
-def mimic_attention(encoder: common.ViT) -> None:
-    """In a trained ViT, W_q^T W_k has a strong positive diagonal, and W_proj W_v a negative one.
-
-    So a token attends to itself and to those like it, and what they share is subtracted from it.
-    """
-    width, head_width = encoder.width, encoder.width // encoder.heads
-
-    def factors(noise: float, identity: float, rank: int) -> tuple[Tensor, Tensor]:
-        """A and B, each (rank, D), with A^T B as near as can be to a noisy multiple of I."""
-        target = noise * torch.randn(width, width) / width**0.5 + identity * torch.eye(width)
-        u, s, vh = torch.linalg.svd(target)
-        return (s.sqrt() * u).T[:rank], (s.sqrt()[:, None] * vh)[:rank]
-
-    for attention in (m for m in encoder.modules() if isinstance(m, common.Attention)):
-        heads = [factors(noise=0.7, identity=0.7, rank=head_width) for _ in range(encoder.heads)]
-        queries, keys = zip(*heads, strict=True)
-        projection, values = factors(noise=0.4, identity=-0.4, rank=width)
-        attention.qkv.weight.copy_(torch.cat([*queries, *keys, values]))
-        attention.proj.weight.copy_(projection.T)
-
-
 class Model(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.cfg = cfg
-        self.encoder = vit = common.vit(cfg)
+        self.encoder = vit = common.vit(cfg, pool=cfg.pool)
         self.crop_size = (cfg.crop_grid or max(1, vit.grid // 2)) * vit.patch_size
         if cfg.whiten:
             whiten_patches(vit)
-        if cfg.mimetic:
+        if cfg.mimetic:  # this and the next are off: they showed no clear gain
             mimic_attention(vit)
         if cfg.sincos:  # at full scale, they would drown the patches
             vit.pos_embed.data[0, 1:] = 0.2 * common.sincos_positions(vit.grid, vit.width)
 
     def views(self, images: Tensor) -> tuple[Tensor, ...]:
-        """Images (B, 3, S, S) in [0, 1] -> V small views, with milder colours than barlow.py's."""
+        """Images (B, 3, S, S) in [0, 1] -> V small views of each."""
         cfg, scale = self.cfg, (self.cfg.min_crop, self.cfg.max_crop)
+        if cfg.mix:  # before the crops, so that all V show the same blend
+            share = common.uniform(0, 0.5, len(images), 1, 1, 1, device=images.device)
+            images = common.sometimes(cfg.mix, images.lerp(images.roll(1, dims=0), share), images)
         x = torch.cat([common.random_crop(images, scale, self.crop_size) for _ in range(cfg.crops)])
         x = common.random_flip(x, any_orientation=cfg.any_orientation)
         if cfg.colour:
-            x = common.random_jitter(
-                x, p=0.8, brightness=0.24, contrast=0.24, saturation=0.12, hue=0.06
-            )
-            x = common.random_grayscale(x, p=0.1)
+            amounts = (0.24, 0.24, 0.12, 0.06) if cfg.mild else (0.4, 0.4, 0.2, 0.1)
+            x = common.random_jitter(x, 0.8, *amounts)
+            x = common.random_grayscale(x, p=0.1 if cfg.mild else 0.2)
         return common.normalize(x).chunk(cfg.crops)
 
     def forward(self, *views: Tensor) -> Tensor:

@@ -34,6 +34,7 @@ def flag(default: Any, help: str, **valid: Any) -> Any:
 
 
 Settings = TypeVar("Settings")
+PARSED: list[tuple[object, set[str]]] = []  # kept apart, so that a Config holds only its fields
 
 
 def parse(config: type[Settings], argv: list[str] | None = None) -> Settings:
@@ -57,10 +58,17 @@ def parse(config: type[Settings], argv: list[str] | None = None) -> Settings:
         text = about.get("help", "") + ("" if f.default is None else f" (default: {f.default})")
         group = shared if hasattr(family[0], f.name) else own
         group.add_argument(
-            flag_name(f.name), default=f.default, help=text.replace("%", "%%"), **options
+            flag_name(f.name), default=argparse.SUPPRESS, help=text.replace("%", "%%"), **options
         )
-    values = vars(parser.parse_args(argv))
-    return config(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
+    given = vars(parser.parse_args(argv))
+    cfg = config(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items()})
+    PARSED.append((cfg, set(given)))
+    return cfg
+
+
+def typed(cfg: object) -> set[str]:
+    """The fields that this Config's command line named, even if it gave them their defaults."""
+    return next((names for parsed, names in PARSED if parsed is cfg), set())
 
 
 class Parser(argparse.ArgumentParser):

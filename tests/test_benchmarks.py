@@ -12,7 +12,7 @@ import pytest
 import torch
 from helpers import ROOT, read_csv
 
-from benchmarks import gpu_check, speed
+from benchmarks import gpu_check, held_out, speed
 from small_data_ssl.images import sources
 from small_data_ssl.plumbing import InputError
 
@@ -112,3 +112,23 @@ def test_gpu_check_judges_a_run_and_writes_one_file(data, monkeypatch):
     result = json.loads(Path("runs/gpu-check.json").read_text())["barlow"]
     assert len(result["knn"]) == 3 and result["peak_knn"] == pytest.approx(sum(result["knn"]) / 3)
     assert not result["passed"]
+
+
+def test_the_held_out_knn_leaves_each_image_out_of_its_own_vote():
+    neighbors = pytest.importorskip("sklearn.neighbors")
+    labels = torch.arange(120) % 3
+    x = torch.randn(120, 5) + labels[:, None]
+    votes = neighbors.KNeighborsClassifier(20).fit(x, labels).predict(None)
+    expected = 100 * (votes == labels.numpy()).mean()
+    assert held_out.leave_one_out_knn(x, labels) == pytest.approx(expected)
+
+
+def test_the_held_out_images_are_those_that_the_run_did_not_see(finished, data, monkeypatch):
+    path, seen = finished("barlow") / "final.pt", []
+    features = held_out.common.features
+    monkeypatch.setattr(held_out.common, "features", lambda e, x: seen.append(x) or features(e, x))
+    held_out.score(path, 24)
+    trained, _ = held_out.common.subset(held_out.common.Config(16, data=str(data), image_size=32))
+    assert len(torch.cat([trained.pixels, seen[0].pixels]).unique(dim=0)) == 16 + 24
+    with pytest.raises(held_out.InputError, match="only 24 training images unseen"):
+        held_out.score(path, 25)

@@ -69,7 +69,10 @@ def test_a_users_copy_of_a_released_script_trains_as_ours_does(method, data, mon
     shutil.unpack_archive(ROOT / "tests/released_scripts.zip")
     name = method.rpartition(".")[2]
     run_script(f"{name}.py", toy_flags(method, data, "run"))
-    assert_same_run(Path("run"), train(data, "ours", method=method))
+    former = (
+        "--pool cls --mix 0 --crops 7 --temperature 0.1 --weight-decay 0.05 --mimetic --sincos"
+    ) * (name == "frugal")
+    assert_same_run(Path("run"), train(data, "ours", former, method))
     assert torch.load("run/final.pt")["method"] == name
     fisher.main(["run/final.pt", "--batches", "2"])
 

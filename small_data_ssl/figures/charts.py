@@ -27,6 +27,7 @@ def group(name: str, points: list[Point], published: bool) -> dict[Panel, Curves
         is_unnamed_mark = y is None and not series.endswith(MARKS)
         panels[panel][series + MARKS[0] if is_unnamed_mark else series][x].append(y)
     methods = {point.series.split()[0] for point in points} | {"random"}
+    methods |= {"barlow"} if name == "peaks" else set()  # the yardstick for every method
     ours = {panel.title: panel for panel in panels}
     for (title, series), curve in PUBLISHED.get(name, {}).items() if published else ():
         if title.startswith(PAPER) or (title in ours and series.split()[0] in methods):

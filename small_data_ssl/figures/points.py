@@ -11,9 +11,11 @@ from copy import copy
 from pathlib import Path
 from typing import NamedTuple
 
+from small_data_ssl.figures import worth
 from small_data_ssl.plumbing import InputError, note, number, read_csv, read_text
 from small_data_ssl.scoring import scores
 from small_data_ssl.scoring.scores import Row
+from small_data_ssl.training import former
 
 STAND_INS = ("random", "pixels", "colour", "timm")  # their scores are levels across a panel
 RUN = ("method", "n", "seed", "flags", "deficit")  # what makes two runs the same experiment
@@ -125,6 +127,8 @@ def read_run(folder: Path) -> Row:
     except ValueError as error:
         raise InputError(f"{folder / 'run.json'} is damaged; repeat the run's command") from error
     log = read_csv(folder / "log.csv", ("step", "epoch", "phase"), "a run's log")
+    if former.is_former(about["method"], about["config"]) and "--pool" not in about["flags"]:
+        about["apart"] = "(former defaults)"  # its flags are counted from those
     return about["config"] | about | {"log": log, "folder": folder}
 
 
@@ -222,6 +226,20 @@ def logs(*columns: str) -> Callable[[Results], Iterator[Point]]:
                 yield from (Point(panel, series, *reading) for reading in readings(run, column))
 
     return figure
+
+
+def peaks(results: Results) -> Iterator[Point]:
+    """Each run's kNN on the Barlow thesis' curve, and how many of that curve's images it equals."""
+    for run in (run for run in results.runs if readings(run, "knn")):
+        series, last = results.series(run, but="n"), run["log"][-1]
+        values = {series: worth.peak(readings(run, "knn"))}
+        if last["phase"] == "cooldown" and last["knn"]:
+            values[f"{series} after its cooldown"] = number(last["knn"], str(run["folder"]))
+        for name, knn in values.items():
+            yield Point(Panel("kNN", "images", "%"), name, run["n"], knn)
+            if images := worth.barlow_images(knn):
+                panel = Panel("what Barlow Twins needs for it", "images", "its images")
+                yield Point(panel, name, run["n"], images)
 
 
 def ends(results: Results) -> Iterator[Point]:
@@ -342,6 +360,7 @@ FIGURES: dict[str, Callable[[Results], Iterator[Point]]] = {
     "lr": learning_rate,
     "overtraining": logs("knn", "effective_rank"),
     "selection": selection,
+    "peaks": peaks,
     # The I-JEPA thesis
     "bottleneck": bottleneck,
     "predictor": predictor,

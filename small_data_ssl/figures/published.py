@@ -36,6 +36,10 @@ IJEPA: dict[tuple[str, str], Curve] = {
     (CIFAR, "random"): {None: 37.49},
 }
 
+# The Barlow thesis' kNN at its smoothed peak, before any cooldown: from Yan Olerinskiy's logs for
+# seed 42, and for 8,000 images from its Table 1.
+BARLOW_PEAKS = {1000: 10.0, 4000: 12.5, 8000: 15.3, 16_000: 17.5}
+
 PUBLISHED: dict[str, dict[tuple[str, str], Curve]] = {
     "curves": {
         # The Barlow thesis' Table 2.
@@ -65,6 +69,7 @@ PUBLISHED: dict[str, dict[tuple[str, str], Curve]] = {
         ("knn", "barlow"): by_epoch(3.88, 4.74, 6.78, 10.28, 9.46, 9.62, 8.40),
         ("effective_rank", "barlow"): by_epoch(7.7, 12.5, 22.4, 41.3, 59.6, 86.5, 103.5),
     },
+    "peaks": {("kNN", "barlow"): dict(BARLOW_PEAKS.items())},
     "selection": {  # the Barlow thesis' section 4.5: "about 1.5 points"
         ("gain from selecting on mean", "barlow"): by_size(1.5, 1.5),
     },

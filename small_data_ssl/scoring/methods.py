@@ -15,6 +15,7 @@ from torch import nn
 import common
 from small_data_ssl.images.store import Images
 from small_data_ssl.plumbing import InputError
+from small_data_ssl.training import former
 from small_data_ssl.training.checkpoints import Checkpoint
 
 HERE = Path(common.__file__).resolve().parent
@@ -54,7 +55,9 @@ def rebuild(checkpoint: Checkpoint, script_path: Path | None = None) -> tuple[An
     path = script_path or find_script(checkpoint["method"])
     script = import_script(path)
     try:
-        cfg = script.Config(**checkpoint["config"])
+        cfg = script.Config(
+            **former.added(checkpoint["method"], script.Config) | checkpoint["config"]
+        )
         model = script.Model(cfg)
         model.load_state_dict(checkpoint["model"])
     except (TypeError, KeyError, RuntimeError) as error:

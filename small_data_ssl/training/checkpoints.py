@@ -9,14 +9,14 @@ import os
 import re
 import shutil
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from small_data_ssl.plumbing import InputError, atomic, digest, flag_name, locked, note, write_csv
-from small_data_ssl.training import parallel
+from small_data_ssl.training import former as recipes, parallel
 
 FORMAT = 1
 FREE_SETTINGS = {"out", "cache", "device", "precision", "compile", "save_every"}  # on resume
@@ -129,9 +129,9 @@ def changed_flags(cfg: Any) -> str:
     return " ".join(flags)
 
 
-def default_folder(method: str, cfg: Any) -> Path:
+def default_folder(method: str, cfg: Any, defaults: dict[str, Any] | None = None) -> Path:
     """Such as runs/barlow_n4000_seed43_lr-0.001."""
-    parts, defaults = [method, f"n{cfg.n}", f"seed{cfg.seed}"], asdict(type(cfg)())
+    parts, defaults = [method, f"n{cfg.n}", f"seed{cfg.seed}"], defaults or asdict(type(cfg)())
     for name, value in binding_settings(cfg).items():
         if name not in ("n", "seed") and value != defaults[name]:
             value = Path(value).resolve().stem if name in ("data", "monitor") else value
@@ -140,6 +140,21 @@ def default_folder(method: str, cfg: Any) -> Path:
             )
     name = "_".join(parts)
     return Path("runs", name if len(name) < 150 else f"{name[:130]}_{digest(name)}")
+
+
+def as_begun(method: str, cfg: Any, typed: set[str]) -> tuple[Path, dict[str, Any]] | None:
+    """If this command began a run under former defaults: its folder, and those defaults."""
+    if not (meant := recipes.as_meant(method, cfg, typed)):
+        return None
+    defaults = asdict(type(cfg)()) | recipes.ADDED[method] | recipes.CHANGED[method]
+    folder = Path(cfg.out or default_folder(method, replace(cfg, **meant), defaults))
+    try:
+        saved = load(folder / "last.pt")
+    except (OSError, InputError):  # resume() says what is wrong, if this is the run's folder
+        return None
+    if saved["method"] != method or not recipes.is_former(method, saved["config"]):
+        return None
+    return folder, {name: x for name, x in meant.items() if saved["config"].get(name, x) == x}
 
 
 def resume(
@@ -160,7 +175,8 @@ def resume(
     if not past_main:  # a kill can leave a best checkpoint that is newer than last.pt
         bests = [load(folder / name) for name in BEST.values() if (folder / name).exists()]
         saved = max([saved, *bests], key=lambda checkpoint: checkpoint["step"])
-    before = asdict(type(cfg)()) | saved["config"]  # a flag newer than the run was at its default
+    # A flag newer than the run was at its default, unless it came with a new recipe.
+    before = asdict(type(cfg)()) | recipes.added(method, type(cfg)) | saved["config"]
     changed = [name for name, value in binding_settings(cfg).items() if value != before[name]]
     if cfg.epochs < before["epochs"] and (past_main or cfg.epochs < saved["epoch"]):
         changed.append("epochs")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from small_data_ssl.images.sources import NAMED
-from small_data_ssl.plumbing import InputError, digest, note, progress
+from small_data_ssl.plumbing import InputError, digest, note, progress, typed
 from small_data_ssl.training import checkpoints, parallel, pretrained
 from small_data_ssl.training.checkpoints import Checkpoint
 
@@ -51,6 +51,8 @@ class Journal:
         # The first release named a run for the file of its model's __init__.
         self.former_name = "" if script else Path(inspect.getfile(type(run.model).__init__)).stem
         self.folder = Path(run.cfg.out or checkpoints.default_folder(self.method, run.cfg))
+        if begun := checkpoints.as_begun(self.method, run.cfg, typed(getattr(run.model, "cfg", 0))):
+            self.go_on_as_begun(*begun)
         self.flags = checkpoints.changed_flags(run.cfg)
         self.monitored = fingerprint_of(run.monitor)
         self.logged: dict[str, list[Tensor]] = {}
@@ -178,6 +180,14 @@ class Journal:
             self.state.stage = "done"
             self.save_progress()
             note(f"finished: {self.folder / 'final.pt'}")
+
+    def go_on_as_begun(self, folder: Path, settings: dict[str, Any]) -> None:
+        """The model was built with today's defaults. Its weights come back with the rest."""
+        self.folder = folder
+        vars(self.cfg).update(settings)
+        self.run.model.cfg = self.cfg
+        self.run.encoder.pool = self.cfg.pool
+        note(f"{folder} keeps the defaults it began with; for today's, choose another --out")
 
     def resume(self) -> Checkpoint | None:
         run, cfg = self.run, self.cfg

@@ -96,7 +96,7 @@ def test_bad_input_is_named(flags, cause):
 def test_every_method_shows_its_views(method, finished):
     figure = plot.main(["views", str(finished(method) / "final.pt")])
     rows = [axes.images[0].get_array() for axes in figure.axes]
-    expected = {"dino": 7, "extras.dinov2": 9, "mae": 4, "ijepa": 5, "extras.frugal": 8}.get(
+    expected = {"dino": 7, "extras.dinov2": 9, "mae": 4, "ijepa": 5, "extras.frugal": 5}.get(
         method, 3
     )
     assert len(rows) == expected and len({row.tobytes() for row in rows}) == expected

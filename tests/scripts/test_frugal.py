@@ -22,11 +22,12 @@ def build(**flags):
 def test_the_loss_equals_the_equation():
     model = scrambled(build(arch="micro", image_size=32, crops=3)[0])
     views = model.views(torch.rand(4, 3, 32, 32))
-    z, expected = [[row / row.norm() for row in model.encoder(view)] for view in views], 0
+    means = [model.encoder.tokens(view)[:, 1:].mean(dim=1) for view in views]
+    z, expected = [[row / row.norm() for row in view] for view in means], 0
     for v in range(3):
         others = [sum(z[u][j] for u in range(3) if u != v) for j in range(4)]
         for i in range(4):
-            scores = [torch.exp(z[v][i] @ p / p.norm() / 0.1) for p in others]
+            scores = [torch.exp(z[v][i] @ p / p.norm() / 0.05) for p in others]
             expected += -torch.log(scores[i] / sum(scores)) / 12
     assert_same_loss(model(*views), expected, model.parameters())
 
@@ -36,12 +37,36 @@ def test_a_collapse_costs_log_b():
 
 
 def test_each_view_is_its_own_draw_of_the_right_image():
-    model, _ = build(arch="micro", colour=False)
+    model, _ = build(arch="micro", colour=False, mix=0)
     levels = torch.tensor([0.0, 0.3, 0.6]).view(3, 1, 1, 1)
     views = torch.stack(model.views(levels + 0.01 * torch.rand(3, 64, 64)))
-    assert views.shape == (7, 3, 3, 32, 32) and len(views.flatten(0, 1).unique(dim=0)) == 21
+    assert views.shape == (4, 3, 3, 32, 32) and len(views.flatten(0, 1).unique(dim=0)) == 12
     expected = common.normalize(levels.expand(3, 3, 32, 32))
     assert_close(views, expected.expand_as(views), atol=0.1, rtol=0)
+
+
+def test_most_images_take_up_to_half_of_another_and_all_their_views_show_that_blend():
+    model, _ = build(arch="micro", image_size=16, colour=False)
+    levels = torch.arange(2000.0) % 2  # so each one's partner is its opposite
+    views = torch.stack(model.views(levels.view(-1, 1, 1, 1).expand(-1, 3, 16, 16)))
+    shares = (views[:, :, 0, 0, 0] * 0.229 + 0.485 - levels).abs()
+    assert_close(shares, shares[:1].expand_as(shares))
+    blended = shares[0][shares[0] > 1e-5]
+    assert len(blended) / 2000 == pytest.approx(0.7, abs=0.03)
+    assert blended.max() <= 0.5 and blended.mean().item() == pytest.approx(0.25, abs=0.02)
+
+
+@pytest.mark.parametrize(("mild", "grey", "brightness"), [(True, 0.1, 0.24), (False, 0.2, 0.4)])
+def test_colours_change_mildly_or_as_barlows_do(mild, grey, brightness):
+    model, _ = build(arch="micro", image_size=16, mix=0, mild=mild)
+
+    def pixels(colour):
+        views = torch.cat(model.views(torch.tensor(colour).view(3, 1, 1).expand(500, 3, 16, 16)))
+        return views[:, :, 0, 0] * torch.tensor(common.STD) + torch.tensor(common.MEAN)
+
+    is_grey = pixels([0.6, 0.3, 0.1]).std(dim=1) < 1e-4
+    assert is_grey.float().mean().item() == pytest.approx(grey, abs=0.03)
+    assert (pixels([0.5] * 3) / 0.5 - 1).abs().max().item() == pytest.approx(brightness, abs=0.01)
 
 
 @pytest.mark.parametrize(("size", "grid", "side"), [(8, None, 8), (72, None, 32), (64, 3, 24)])
@@ -131,8 +156,8 @@ def test_the_first_filters_favour_edges_and_colour(patch):
     assert gain([1, -1, 0], 0) / brightness == pytest.approx(2.5, rel=1e-4)
 
 
-def test_attention_starts_as_a_trained_vits():
-    encoder = build()[0].encoder
+def test_attention_can_start_as_a_trained_vits():
+    encoder = build(mimetic=True, sincos=True)[0].encoder
     for block in encoder.blocks:
         queries, keys, values = block.attn.qkv.weight.chunk(3)
         product = block.attn.proj.weight @ values
@@ -146,15 +171,15 @@ def test_attention_starts_as_a_trained_vits():
     assert set(nearest.tolist()) == {19, 26, 28, 35} and encoder.pos_embed.requires_grad
 
 
-def test_without_its_three_starts_the_encoder_is_barlows():
+def test_without_whitening_the_encoder_is_barlows():
     torch.manual_seed(0)
-    ours = build(arch="micro", whiten=False, mimetic=False, sincos=False)[0].encoder
+    ours = build(arch="micro", whiten=False)[0].encoder
     torch.manual_seed(0)
     assert_close(ours.state_dict(), barlow.Model(barlow.Config(arch="micro")).encoder.state_dict())
 
 
 def test_its_arithmetic_beside_barlows(monkeypatch):
-    """The figures of docs/frugal.md: matrix products of a whole step, for each image."""
+    """The figures of docs/course/7-curves.md: matrix products of a whole step, for each image."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda _: None)  # it has none, and needs data
 
@@ -169,4 +194,4 @@ def test_its_arithmetic_beside_barlows(monkeypatch):
                 frugal.optimizer(model, cfg).step()
         return counter.get_total_flops() / cfg.batch_size / 1e9
 
-    assert [gigaflops(barlow), gigaflops(frugal)] == pytest.approx([4.15, 4.11], abs=0.01)
+    assert [gigaflops(barlow), gigaflops(frugal)] == pytest.approx([4.15, 2.68], abs=0.01)
