@@ -43,6 +43,8 @@ def run_python(name, words):
     cfg = common.parse(methods.import_script(path).Config, words)  # the folder is the real one's
     out = cfg.out or checkpoints.default_folder(stem, cfg)
     toy = [*TOY.split(), "--schedule", cfg.schedule, "--epochs", "2", "--out", str(out)]
+    if getattr(cfg, "masks", "") == "official":  # they need a grid of 8 x 8
+        toy += ["--patch-size", "4"]
     if cfg.init:  # the weights fix the network
         toy += ["--arch", cfg.arch, "--patch-size", str(cfg.patch_size), "--epochs", "1"]
     run_script(path, [*words, *toy, "--min-cooldown-steps", "1", "--save-every", "1"])

@@ -47,12 +47,12 @@ def test_each_view_is_its_own_draw_of_the_right_image():
 
 def test_most_images_take_up_to_half_of_another_and_all_their_views_show_that_blend():
     model, _ = build(arch="micro", image_size=16, colour=False)
-    levels = torch.arange(2000.0) % 2  # so each one's partner is its opposite
+    levels = torch.arange(8000.0) % 2  # so each one's partner is its opposite
     views = torch.stack(model.views(levels.view(-1, 1, 1, 1).expand(-1, 3, 16, 16)))
     shares = (views[:, :, 0, 0, 0] * 0.229 + 0.485 - levels).abs()
     assert_close(shares, shares[:1].expand_as(shares))
     blended = shares[0][shares[0] > 1e-5]
-    assert len(blended) / 2000 == pytest.approx(0.7, abs=0.03)
+    assert len(blended) / 8000 == pytest.approx(0.7, abs=0.03)
     assert blended.max() <= 0.5 and blended.mean().item() == pytest.approx(0.25, abs=0.02)
 
 
