@@ -204,14 +204,15 @@ curves() { # Figures 1 and 4 and Table 2, and the I-JEPA thesis' Figure 3
   local baselines=
   for n in ${SIZES:-$ALL_SIZES}; do for seed in ${SEEDS:-42 43 44}; do
     for method in ${METHODS:-barlow moco dino mae ijepa frugal}; do
-      run=$OUT/${method##*/}_n${n}_seed$seed random=
+      run=$OUT/${method##*/}_n${n}_seed$seed random= pool=
+      [ ${method##*/} != frugal ] || pool="--pool mean" # it does not train the CLS token's output
       [[ $baselines == *" $seed "* ]] || random=random baselines+=" $seed " # once for each seed
       job python "$method.py" --data "$DATA" --seed $seed --n $n --save-every 0 --out "$run"
       and python probe.py "$run/final.pt" $random --data "$CIFAR" --out "$table" --seed $seed \
-        --protocol cifar10-ijepa cifar10-barlow
+        --protocol cifar10-ijepa cifar10-barlow $pool
       and python probe.py "$run/final.pt" $random --data "$VTAB" --out "$table" --seed $seed
       and python probe.py "$run/final.pt" $random --data "$CIFAR" --out "$table" --seed $seed \
-        --protocol cifar10-barlow --standardize # without this, MAE is judged by its features' scale
+        --protocol cifar10-barlow $pool --standardize # or else MAE is judged by its features' scale
     done
   done; done
 }
