@@ -9,7 +9,7 @@ length. An image's prototype is the sum of its *other* crops, and each crop must
 Why it does not collapse: as in moco.py, the batch's other images are negatives. There is no
 projector, so the loss shapes the very features that are evaluated.
 
-Few images can be told apart by heart. So most are first blended with another, which makes a new
+A small set can be learned by heart. So most images are first blended with another, to make a new
 picture at every step, and the weights decay fast. The rest saves arithmetic. Four crops of 17
 tokens replace two views of 65, and batches of 50 give five times the updates. Muon makes a matrix's
 weak directions learn as fast as its strong ones. And the ViT starts out knowing that edges matter
