@@ -194,6 +194,7 @@ course() {
     drawn=
   done
   after python plot.py curves "$root/results/laptop/probe.csv" --score last --no-published --out "$pictures/curves.png"
+  after python plot.py peaks "$root"/results/frugal/n*_seed* --out "$pictures/peaks.png"
   after python plot.py periods "$root"/results/critical-periods/{probe.csv,*_seed*} --score last \
     --out "$pictures/periods.png"
 }
