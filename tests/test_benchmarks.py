@@ -132,3 +132,13 @@ def test_the_held_out_images_are_those_that_the_run_did_not_see(finished, data, 
     assert len(torch.cat([trained.pixels, seen[0].pixels]).unique(dim=0)) == 16 + 24
     with pytest.raises(held_out.InputError, match="only 24 training images unseen"):
         held_out.score(path, 25)
+
+
+def test_the_two_losses_are_means_over_all_seen_and_as_many_unseen_images(finished, monkeypatch):
+    path = finished("barlow") / "final.pt"
+    model, cfg = held_out.methods.rebuild(held_out.checkpoints.load(path))
+    model.views, model.forward = lambda x: (x,), torch.mean  # a loss that is known: the brightness
+    monkeypatch.setattr(held_out.methods, "rebuild", lambda saved: (model, cfg))
+    groups = held_out.common.subset(cfg)[0], held_out.unseen_images(path, 16)
+    own, unseen = (images.pixels.float().mean().item() / 255 for images in groups)
+    assert held_out.losses(path) == pytest.approx([own, unseen]) and own != pytest.approx(unseen)
