@@ -27,6 +27,7 @@ TOY_FLAGS = {
     "fisher": "--batches 2",
     "plot": "",
     "prepare": "",
+    "held_out": "--count 21",
 }
 
 
