@@ -117,6 +117,16 @@ def test_each_monitor_rewinds_to_its_own_best_and_cools_down(data, steps, monkey
         assert torch.load(run / name)["step"] == best + 5
 
 
+def test_epochs_past_the_peak_leave_no_trace_in_the_final_weights(data, monkeypatch):
+    finals = []
+    for epochs in (4, 8):
+        script_readings(monkeypatch, knn=[0, 1, 5, 6, 0])
+        run = train(data, f"run{epochs}", f"--epochs {epochs}")
+        assert torch.load(run / "stable.pt")["step"] == 2 * epochs
+        finals.append(torch.load(run / "final.pt")["model"])
+    assert_identical(*finals)
+
+
 def test_second_monitor_scores_vtab_validation_and_changes_nothing_else(data, finished):
     bundle = write_vtab(Path("bundle"), ["cifar", "eurosat"], images_per_list=12)
     for task in ("cifar", "eurosat"):  # 12 of each class, so that a class can win a vote of 20
