@@ -36,11 +36,24 @@ class Config(common.Config):
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
     weight_decay: float = flag(1e-4, "how fast every parameter decays", least=0)
     clip: float = flag(1.0, "the gradient is scaled down to this norm; inf for never", least=1e-6)
-    # The rest are ours, and off by default. docs/curves.md has the small recipe that uses them.
+    # The rest are ours, and off by default. The small recipe below uses them.
     max_crop: float = flag(1.0, "a view shows at most this share of the image", least=0, most=1)
     view_size: int | None = flag(None, "pixels a side of a view (default: the image's)", least=1)
     linear_head: bool = flag(False, "make the projector one linear layer")
     muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
+
+
+SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
+    "muon": True,
+    "lr": 6e-3,
+    "batch_size": 125,
+    "linear_head": True,
+    "projector_width": 64,
+    "redundancy_weight": 0.03,
+    "view_size": 16,
+    "min_crop": 0.3,
+    "max_crop": 0.6,
+}
 
 
 def cross_correlation(z_a: Tensor, z_b: Tensor) -> Tensor:
@@ -65,17 +78,18 @@ class Model(nn.Module):
         self.encoder = common.encoder(cfg)  # ViT-Tiny/8, unless --arch says otherwise
         # Only the loss sees the projector. It is thrown away, and the encoder is what we evaluate.
         width = cfg.projector_width
-        self.projector = nn.Sequential(
-            nn.Linear(self.encoder.width, width, bias=False),  # BatchNorm would cancel a bias
-            nn.BatchNorm1d(width),
-            nn.ReLU(),
-            nn.Linear(width, width, bias=False),
-            nn.BatchNorm1d(width),
-            nn.ReLU(),
-            nn.Linear(width, width),
-        )
         if cfg.linear_head:  # then the encoder itself must hold D different features
             self.projector = nn.Sequential(nn.Linear(self.encoder.width, width))
+        else:
+            self.projector = nn.Sequential(
+                nn.Linear(self.encoder.width, width, bias=False),  # BatchNorm would cancel a bias
+                nn.BatchNorm1d(width),
+                nn.ReLU(),
+                nn.Linear(width, width, bias=False),
+                nn.BatchNorm1d(width),
+                nn.ReLU(),
+                nn.Linear(width, width),
+            )
 
     def views(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Images (B, 3, S, S) in [0, 1] -> two views. The encoder learns to ignore what varies.
@@ -104,12 +118,16 @@ class Model(nn.Module):
             return barlow_loss(z_a.float(), z_b.float(), self.cfg.redundancy_weight)
 
 
+def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
+    if cfg.muon:
+        return common.muon(model, cfg.lr, cfg.weight_decay)
+    return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
+
+
 def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
-    opt = torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
-    if cfg.muon:
-        opt = common.muon(model, cfg.lr, cfg.weight_decay)
+    opt = optimizer(model, cfg)
     run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)
     make_views = run.compiled(model.views)
 

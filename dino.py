@@ -55,12 +55,30 @@ class Config(common.Config):
     weight_decay: float = flag(0.04, "how fast matrices decay at the start", least=0)
     final_weight_decay: float = flag(0.4, "how fast matrices decay at the end", least=0)
     clip: float = flag(3.0, "each tensor's gradient is scaled down to this norm", least=1e-6)
-    # The rest are ours, and off by default. docs/curves.md has the small recipe that uses them.
+    # The rest are ours, and off by default. The small recipe below uses them.
     max_crop: float = flag(1.0, "a large crop shows at most this share", least=0, most=1)
     view_size: int | None = flag(None, "pixels a side of a large crop (default: all)", least=1)
     linear_head: bool = flag(False, "make the head one linear layer and a BatchNorm")
     sinkhorn: bool = flag(False, "balance the targets by Sinkhorn-Knopp, and not by the centre")
     muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
+
+
+SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
+    "muon": True,
+    "lr": 6e-3,
+    "batch_size": 100,
+    "linear_head": True,
+    "prototypes": 512,
+    "sinkhorn": True,
+    "teacher_temperature": 0.015,
+    "momentum": 0.8,
+    "drop_path": 0.0,
+    "final_weight_decay": 0.04,
+    "small_crops": 0,
+    "view_size": 16,
+    "min_crop": 0.3,
+    "max_crop": 0.7,
+}
 
 
 def dino_loss(student_scores: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -85,16 +103,17 @@ class Network(nn.Module):
         self.encoder = common.encoder(cfg, drop_path=drop_path)
         if isinstance(self.encoder, common.ViT):
             self.encoder.patch_embed.proj.reset_parameters()  # DINO leaves it at torch's default
-        self.head = nn.Sequential(
-            nn.Linear(self.encoder.width, cfg.head_width),
-            nn.GELU(),
-            nn.Linear(cfg.head_width, cfg.head_width),
-            nn.GELU(),
-            nn.Linear(cfg.head_width, 256),
-        )
         if cfg.linear_head:
             norm = nn.BatchNorm1d(256, track_running_stats=False)
             self.head = nn.Sequential(nn.Linear(self.encoder.width, 256), norm)
+        else:
+            self.head = nn.Sequential(
+                nn.Linear(self.encoder.width, cfg.head_width),
+                nn.GELU(),
+                nn.Linear(cfg.head_width, cfg.head_width),
+                nn.GELU(),
+                nn.Linear(cfg.head_width, 256),
+            )
         common.initialize(self.head)
         self.prototypes = nn.Linear(256, cfg.prototypes, bias=False)
 
@@ -168,12 +187,16 @@ def watch_for_collapse(run: common.Run, targets: Tensor) -> None:
             run.warn("collapse to one target for all images; try a higher --momentum")
 
 
+def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
+    if cfg.muon:
+        return common.muon(model, cfg.lr, cfg.weight_decay)
+    return torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
+
+
 def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
-    opt = torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
-    if cfg.muon:
-        opt = common.muon(model, cfg.lr, cfg.weight_decay)
+    opt = optimizer(model, cfg)
     run = common.Run(cfg, model, opt, encoder=model.teacher.encoder, script=__file__)
     make_views = run.compiled(model.views)
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.996)

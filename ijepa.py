@@ -12,7 +12,7 @@ says little about quality: watch kNN and the rank.
 
 Method: Assran et al. 2023, "Self-Supervised Learning from Images with a Joint-Embedding Predictive
 Architecture". Defaults: Plotnikov 2026, "Reducing Data in Visual AI: I-JEPA". One default is ours,
-the mask sampler: to reproduce the thesis, use `--masks official`. Masks says how they differ.
+the mask sampler: to reproduce the thesis, use `--masks official`. Both are below the loop.
 
     python ijepa.py --n 16000 --seed 0
 """
@@ -62,13 +62,22 @@ class Config(common.Config):
     target_aspect: tuple[float, float] = flag((0.85, 1.2), "a target's height / width", least=0.01)
     allow_overlap: bool = flag(False, "leave target patches in the context")
     min_keep: int = flag(4, "a context, or an official target, has more patches than this", least=0)
-    # Ours, and off by default. docs/curves.md has the small recipe that uses it.
+    # Ours, and off by default. The small recipe below uses it.
     muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.masks == "official":  # its shapes change with every batch
             self.compile = "off"
+
+
+SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
+    "muon": True,
+    "lr": 3e-3,
+    "predictor_width": 64,
+    "predictor_depth": 1,
+    "momentum": 0.9,
+}
 
 
 class Predictor(nn.Module):
@@ -101,7 +110,8 @@ class Model(nn.Module):
         self.encoder = common.vit(cfg, pool="mean", cls_token=False, sincos=True)
         self.predictor = Predictor(self.encoder, cfg.predictor_width, cfg.predictor_depth)
         self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)
-        self.masks = Masks(cfg, self.encoder.grid)
+        sampler = OfficialMasks if cfg.masks == "official" else EvenMasks
+        self.masks = sampler(cfg, self.encoder.grid)
 
     def views(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Images in [0, 1] -> one view, which both encoders share, and its contexts and targets."""
@@ -132,90 +142,35 @@ class Model(nn.Module):
         return torch.stack(losses).mean()
 
 
-class Masks(nn.Module):
-    """Draws patch indices: contexts (B, contexts, C) and targets (B, targets, T).
+def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
+    if cfg.muon:
+        return common.muon(model, cfg.lr, cfg.weight_decay)
+    return torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
 
-    The official sampler places blocks one short of the edge, so on an 8 x 8 grid it never uses the
-    last row or column: 15 of the 64 patches. It then cuts each context to the batch's shortest by
-    keeping the first patches, which favours the top rows. And it loops for ever if a block cannot
-    exceed min_keep. `official` keeps all this but the loop.
 
-    `even` has the same block sizes, reaches every patch and cuts at random. C and T are the same in
-    every step, so nothing waits for the device. To that end a context with too few patches borrows
-    some from outside its block, and a small target repeats some of its own.
-    """
+def main(cfg: Config) -> None:
+    device = common.setup(cfg)
+    model = Model(cfg).to(device)
+    opt = optimizer(model, cfg)
+    run = common.Run(cfg, model, opt, model.teacher, cfg.warmup_epochs, script=__file__)
+    make_views = run.compiled(model.views)
+    start = common.starting_momentum(cfg.momentum, run.total_steps)  # warns if it is too slow
 
-    def __init__(self, cfg: Config, grid: int) -> None:
-        super().__init__()
-        self.cfg, self.grid, self.official = cfg, grid, cfg.masks == "official"
-        self.span = grid - 1 if self.official else grid  # the rows and columns that blocks reach
-        self.target_sizes = self.sizes(cfg.target_scale, cfg.target_aspect)
-        self.context_sizes = self.sizes(cfg.context_scale, (1, 1))
-        target_area, context_area = self.target_sizes.prod(dim=1), self.context_sizes.prod(dim=1)
-        self.holes = 0 if cfg.allow_overlap else cfg.targets  # targets cut out of each context
-
-        # For `even`: T is the largest target, and C the official sampler's average, or what fits.
-        self.target_length = int(target_area.max())
-        average = round(float((context_area - self.holes * target_area).float().mean()))
-        room = grid**2 - self.holes * self.target_length
-        self.context_length = min(room, max(average, cfg.min_keep + 1))
-
-        def require(what: str, patches: int, more_than: int) -> None:
-            if patches <= more_than:
-                problem = f"{what} can have as few as {max(0, patches)} patches"
-                raise common.InputError(f"with these masks {problem}, and needs over {more_than}")
-
-        require("a target", int(target_area.min()), cfg.min_keep if self.official else 0)
-        require("a context block", int(context_area.min()), cfg.min_keep)
-        if not self.official:
-            require("the image outside the targets", room, cfg.min_keep)
-
-    def sizes(self, scale: tuple[float, float], aspect: tuple[float, float]) -> Tensor:
-        """1000 equally likely pairs of height and width. One number sets both area and aspect."""
-        area = (self.grid**2 * torch.linspace(*scale, 1000)).floor()
-        ratio = torch.linspace(*aspect, 1000)
-        sides = torch.stack([area * ratio, area / ratio], dim=1).sqrt().round().long()
-        return nn.Buffer(sides.clamp(max=self.span), persistent=False)
-
-    def blocks(self, sizes: Tensor, batch: int, number: int) -> Tensor:
-        """Rectangles at random places, as (B, number, N) booleans. An image's share one size."""
-        device = sizes.device
-        size = sizes[torch.randint(len(sizes), (batch,), device=device)][:, None, :, None]
-        start = (torch.rand(batch, number, 2, 1, device=device) * (self.span - size + 1)).long()
-        line = torch.arange(self.grid, device=device)
-        rows, columns = ((line >= start) & (line < start + size)).unbind(dim=2)
-        return (rows[..., :, None] & columns[..., None, :]).flatten(2)
-
-    def forward(self, batch: int) -> tuple[Tensor, Tensor]:
-        return self.draw_official(batch) if self.official else self.draw_even(batch)
-
-    def draw_even(self, batch: int) -> tuple[Tensor, Tensor]:
-        def ranked(priority: Tensor) -> Tensor:  # highest first; equals in random order
-            return (priority + torch.rand_like(priority) / 2).argsort(dim=2, descending=True)
-
-        in_target = self.blocks(self.target_sizes, batch, self.cfg.targets)
-        in_context = self.blocks(self.context_sizes, batch, self.cfg.contexts)
-        in_hole = in_target[:, : self.holes].any(dim=1, keepdim=True)
-        contexts = ranked(in_context.float() - 2 * in_hole)[..., : self.context_length]
-        slots = torch.arange(self.target_length, device=in_target.device)
-        slots = slots % in_target.sum(dim=2, keepdim=True)  # 9 patches in 12: 0, ..., 8, 0, 1, 2
-        return contexts, ranked(in_target.float()).gather(2, slots)
-
-    def draw_official(self, batch: int) -> tuple[Tensor, Tensor]:
-        def first_patches(masks: Tensor) -> Tensor:  # as many as the batch's smallest mask has
-            return (~masks).byte().argsort(dim=2, stable=True)[..., : int(masks.sum(dim=2).min())]
-
-        target_size = self.target_sizes[torch.randint(1000, (1,))]  # one for the whole batch
-        context_size = self.context_sizes[torch.randint(1000, (1,))]
-        in_target = self.blocks(target_size, batch, self.cfg.targets)
-        in_context = in_target.new_zeros(batch, self.cfg.contexts, self.grid**2)
-        failures = 0  # after every 20, one more target may stay in the context
-        while (too_short := in_context.sum(dim=2, keepdim=True) <= self.cfg.min_keep).any():
-            in_hole = in_target[:, : max(0, self.holes - failures // 20)].any(dim=1, keepdim=True)
-            redrawn = self.blocks(context_size, batch, self.cfg.contexts) & ~in_hole
-            in_context = torch.where(too_short, redrawn, in_context)
-            failures += 1
-        return first_patches(in_context), first_patches(in_target)
+    for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
+        decay = common.cosine(cfg.weight_decay, cfg.final_weight_decay, run.progress)
+        opt.param_groups[0]["weight_decay"] = decay
+        views = make_views(images)
+        with run.autocast:
+            loss = model(*views)
+        opt.zero_grad()
+        run.backward(loss)
+        grad_norm = common.gradient_norm(model)
+        run.update()
+        momentum = start + (1 - start) * run.progress  # rises in a straight line to 1
+        common.ema_update(model.teacher, model.encoder, momentum)
+        run.log(loss=loss, grad_norm=grad_norm)
+        if run.before_reading:
+            run.log(**diagnose(model, *views))
 
 
 @torch.no_grad()
@@ -234,31 +189,104 @@ def diagnose(model: Model, view: Tensor, contexts: Tensor, targets: Tensor) -> d
     }
 
 
-def main(cfg: Config) -> None:
-    device = common.setup(cfg)
-    model = Model(cfg).to(device)
-    opt = torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
-    if cfg.muon:
-        opt = common.muon(model, cfg.lr, cfg.weight_decay)
-    run = common.Run(cfg, model, opt, model.teacher, cfg.warmup_epochs, script=__file__)
-    make_views = run.compiled(model.views)
-    start = common.starting_momentum(cfg.momentum, run.total_steps)  # warns if it is too slow
+# Two samplers. Each draws patch indices: contexts (B, contexts, C) and targets (B, targets, T).
 
-    for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
-        decay = common.cosine(cfg.weight_decay, cfg.final_weight_decay, run.progress)
-        opt.param_groups[0]["weight_decay"] = decay
-        views = make_views(images)
-        with run.autocast:
-            loss = model(*views)
-        opt.zero_grad()
-        run.backward(loss)
-        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), torch.inf)  # only measures
-        run.update()
-        momentum = start + (1 - start) * run.progress  # rises in a straight line to 1
-        common.ema_update(model.teacher, model.encoder, momentum)
-        run.log(loss=loss, grad_norm=grad_norm)
-        if run.before_reading:
-            run.log(**diagnose(model, *views))
+
+def block_sizes(
+    grid: int, span: int, scale: tuple[float, float], aspect: tuple[float, float] = (1, 1)
+) -> Tensor:
+    """1000 equally likely pairs of height and width. One number sets both area and aspect."""
+    area = (grid**2 * torch.linspace(*scale, 1000)).floor()
+    ratio = torch.linspace(*aspect, 1000)
+    sides = torch.stack([area * ratio, area / ratio], dim=1).sqrt().round().long()
+    return nn.Buffer(sides.clamp(max=span), persistent=False)
+
+
+def random_blocks(sizes: Tensor, batch: int, number: int, grid: int, span: int) -> Tensor:
+    """(B, number, N) booleans: rectangles at random, in the first `span` rows and columns."""
+    device = sizes.device
+    size = sizes[torch.randint(len(sizes), (batch,), device=device)][:, None, :, None]  # per image
+    start = (torch.rand(batch, number, 2, 1, device=device) * (span - size + 1)).long()
+    line = torch.arange(grid, device=device)
+    rows, columns = ((line >= start) & (line < start + size)).unbind(dim=2)
+    return (rows[..., :, None] & columns[..., None, :]).flatten(2)
+
+
+def require(what: str, patches: int, more_than: int) -> None:
+    if patches <= more_than:
+        problem = f"{what} can have as few as {max(0, patches)} patches"
+        raise common.InputError(f"with these masks {problem}, and needs over {more_than}")
+
+
+class EvenMasks(nn.Module):
+    """Ours. It has the official block sizes, but reaches every patch and cuts contexts at random.
+
+    C and T are the same in every step, so nothing waits for the device. To that end a context with
+    too few patches borrows some from outside its block, and a small target repeats some of its own.
+    """
+
+    def __init__(self, cfg: Config, grid: int) -> None:
+        super().__init__()
+        self.cfg, self.grid = cfg, grid
+        self.target_sizes = block_sizes(grid, grid, cfg.target_scale, cfg.target_aspect)
+        self.context_sizes = block_sizes(grid, grid, cfg.context_scale)
+        target_area, context_area = self.target_sizes.prod(dim=1), self.context_sizes.prod(dim=1)
+        self.holes = 0 if cfg.allow_overlap else cfg.targets  # targets cut out of each context
+        # T is the largest target, and C the official sampler's average, or what fits.
+        self.target_length = int(target_area.max())
+        average = round(float((context_area - self.holes * target_area).float().mean()))
+        room = grid**2 - self.holes * self.target_length
+        self.context_length = min(room, max(average, cfg.min_keep + 1))
+        require("a target", int(target_area.min()), 0)
+        require("a context block", int(context_area.min()), cfg.min_keep)
+        require("the image outside the targets", room, cfg.min_keep)
+
+    def forward(self, batch: int) -> tuple[Tensor, Tensor]:
+        def ranked(priority: Tensor) -> Tensor:  # highest first; equals in random order
+            return (priority + torch.rand_like(priority) / 2).argsort(dim=2, descending=True)
+
+        cfg, grid = self.cfg, self.grid
+        in_target = random_blocks(self.target_sizes, batch, cfg.targets, grid, span=grid)
+        in_context = random_blocks(self.context_sizes, batch, cfg.contexts, grid, span=grid)
+        in_hole = in_target[:, : self.holes].any(dim=1, keepdim=True)
+        contexts = ranked(in_context.float() - 2 * in_hole)[..., : self.context_length]
+        slots = torch.arange(self.target_length, device=in_target.device)
+        slots = slots % in_target.sum(dim=2, keepdim=True)  # 9 patches in 12: 0, ..., 8, 0, 1, 2
+        return contexts, ranked(in_target.float()).gather(2, slots)
+
+
+class OfficialMasks(nn.Module):
+    """The official code's, with its faults. It places blocks one short of the edge, so on an 8 x 8
+    grid it never uses the last row or column: 15 of the 64 patches. It then cuts each context to
+    the batch's shortest by keeping the first patches, which favours the top rows.
+    """
+
+    def __init__(self, cfg: Config, grid: int) -> None:
+        super().__init__()
+        self.cfg, self.grid = cfg, grid
+        self.target_sizes = block_sizes(grid, grid - 1, cfg.target_scale, cfg.target_aspect)
+        self.context_sizes = block_sizes(grid, grid - 1, cfg.context_scale)
+        # With smaller blocks, the official code would draw again for ever.
+        require("a target", int(self.target_sizes.prod(dim=1).min()), cfg.min_keep)
+        require("a context block", int(self.context_sizes.prod(dim=1).min()), cfg.min_keep)
+
+    def forward(self, batch: int) -> tuple[Tensor, Tensor]:
+        def first_patches(masks: Tensor) -> Tensor:  # as many as the batch's smallest mask has
+            return (~masks).byte().argsort(dim=2, stable=True)[..., : int(masks.sum(dim=2).min())]
+
+        cfg, grid = self.cfg, self.grid
+        target_size = self.target_sizes[torch.randint(1000, (1,))]  # one for the whole batch
+        context_size = self.context_sizes[torch.randint(1000, (1,))]
+        in_target = random_blocks(target_size, batch, cfg.targets, grid, span=grid - 1)
+        in_context = in_target.new_zeros(batch, cfg.contexts, grid**2)
+        holes = 0 if cfg.allow_overlap else cfg.targets
+        failures = 0  # after every 20, one more target may stay in the context
+        while (too_short := in_context.sum(dim=2, keepdim=True) <= cfg.min_keep).any():
+            in_hole = in_target[:, : max(0, holes - failures // 20)].any(dim=1, keepdim=True)
+            redrawn = random_blocks(context_size, batch, cfg.contexts, grid, span=grid - 1)
+            in_context = torch.where(too_short, redrawn & ~in_hole, in_context)
+            failures += 1
+        return first_patches(in_context), first_patches(in_target)
 
 
 if __name__ == "__main__":

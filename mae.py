@@ -39,8 +39,17 @@ class Config(common.Config):
     normalize_targets: bool = flag(True, "standardise each target patch")
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
     weight_decay: float = flag(0.05, "how fast matrices decay; biases and gains do not", least=0)
-    # Ours, and off by default. docs/curves.md has the small recipe that uses it.
+    # Ours, and off by default. The small recipe below uses it.
     muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
+
+
+SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
+    "muon": True,
+    "lr": 4e-3,
+    "decoder_width": 32,
+    "decoder_depth": 1,
+    "mask_ratio": 0.7,
+}
 
 
 def reconstruction_loss(predictions: Tensor, patches: Tensor, normalize: bool) -> Tensor:
@@ -101,13 +110,17 @@ class Model(nn.Module):
         return reconstruction_loss(predictions.float(), patches, self.cfg.normalize_targets)
 
 
+def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
+    if cfg.muon:
+        return common.muon(model, cfg.lr, cfg.weight_decay)
+    groups = common.decay_groups(model, cfg.weight_decay)
+    return torch.optim.AdamW(groups, cfg.lr, betas=(0.9, 0.95), fused=True)
+
+
 def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
-    groups = common.decay_groups(model, cfg.weight_decay)
-    opt = torch.optim.AdamW(groups, cfg.lr, betas=(0.9, 0.95), fused=True)
-    if cfg.muon:
-        opt = common.muon(model, cfg.lr, cfg.weight_decay)
+    opt = optimizer(model, cfg)
     run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)
     make_views = run.compiled(model.views)
 
@@ -117,7 +130,7 @@ def main(cfg: Config) -> None:
             loss = model(*views)
         opt.zero_grad()
         run.backward(loss)
-        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), torch.inf)  # only measures
+        grad_norm = common.gradient_norm(model)
         run.update()
         run.log(loss=loss, grad_norm=grad_norm)
 

@@ -43,11 +43,25 @@ class Config(common.Config):
     output_width: int = flag(256, "D, the width of queries and keys", least=1)
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
     weight_decay: float = flag(0.1, "how fast every parameter decays", least=0)
-    # The rest are ours, and off by default. docs/curves.md has the small recipe that uses them.
+    # The rest are ours, and off by default. The small recipe below uses them.
     max_crop: float = flag(1.0, "a view shows at most this share of the image", least=0, most=1)
     view_size: int | None = flag(None, "pixels a side of a view (default: the image's)", least=1)
     linear_head: bool = flag(False, "give the projector and the predictor no hidden layers")
     muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
+
+
+SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
+    "muon": True,
+    "lr": 6e-3,
+    "batch_size": 100,
+    "linear_head": True,
+    "output_width": 64,
+    "temperature": 0.1,
+    "momentum": 0.8,
+    "view_size": 16,
+    "min_crop": 0.3,
+    "max_crop": 0.7,
+}
 
 
 def contrastive_loss(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
@@ -123,12 +137,16 @@ class Model(nn.Module):
             return contrastive_loss(q_a, k_b, tau) + contrastive_loss(q_b, k_a, tau)
 
 
+def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
+    if cfg.muon:
+        return common.muon(model, cfg.lr, cfg.weight_decay)
+    return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
+
+
 def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
-    opt = torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
-    if cfg.muon:
-        opt = common.muon(model, cfg.lr, cfg.weight_decay)
+    opt = optimizer(model, cfg)
     run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)  # not the teacher
     make_views = run.compiled(model.views)
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.99)
@@ -139,7 +157,7 @@ def main(cfg: Config) -> None:
             loss = model(*views)
         opt.zero_grad()
         run.backward(loss)
-        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), torch.inf)  # only measures
+        grad_norm = common.gradient_norm(model)
         run.update()
         common.ema_update(model.teacher, model.student, common.cosine(momentum, 1, run.progress))
         run.log(loss=loss, grad_norm=grad_norm)

@@ -6,33 +6,28 @@ docs/data.md lists the layouts. The other scripts do the same by themselves when
     python prepare.py tiny-imagenet vtab
 """
 
+from dataclasses import dataclass
 from pathlib import Path
 
-from small_data_ssl.images.bundles import *  # `*` keeps the released names, such as prepare.Images
-from small_data_ssl.images.cache import *
-from small_data_ssl.images.decoding import *
-from small_data_ssl.images.files import *
-from small_data_ssl.images.layouts import *
-from small_data_ssl.images.names import *
-from small_data_ssl.images.sources import *
+from small_data_ssl.cli import flag, launch, parse, positional
 from small_data_ssl.images.sources import find_tasks
-from small_data_ssl.images.store import *
 from small_data_ssl.images.store import Reading
-from small_data_ssl.plumbing import Parser, bounded, launch
+
+
+@dataclass
+class Config:
+    sources: tuple[str, ...] = positional("tiny-imagenet, cifar10, vtab, shapes or paths")
+    image_size: int = flag(64, "images are resized to this many pixels a side", least=8)
+    cache: str = flag("data", "where downloads and decoded images go")
+    label_column: str | None = flag(None, "which column of a table holds the classes")
+    bands: str | None = flag(None, "which bands are red, green and blue, such as 3,2,1")
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = Parser(description=__doc__)
-    add = parser.add_argument
-    add("sources", nargs="+", help="tiny-imagenet, cifar10, vtab, shapes or paths")
-    add("--image-size", type=bounded(int, 8), default=64, help="the side in pixels (default: 64)")
-    add("--cache", type=Path, default="data", help="where the images go (default: data)")
-    add("--label-column", help="which column of a table holds the classes")
-    add("--bands", help="which bands are red, green and blue, such as 3,2,1; they count from 0")
-    args = parser.parse_args(argv)
-    how = Reading(args.label_column, args.bands)
-    for source in args.sources:
-        for load in find_tasks(source, args.image_size, args.cache, how).values():
+    cfg = parse(Config, argv, __doc__)
+    how = Reading(cfg.label_column, cfg.bands)
+    for source in cfg.sources:
+        for load in find_tasks(source, cfg.image_size, Path(cfg.cache), how).values():
             load()
 
 

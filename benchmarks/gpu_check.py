@@ -19,7 +19,9 @@ import torch
 
 from benchmarks import speed
 from small_data_ssl import machine
-from small_data_ssl.plumbing import InputError, Parser, atomic, launch, note, read_csv
+from small_data_ssl.cli import InputError, Parser, launch, note
+from small_data_ssl.disk import atomic
+from small_data_ssl.tables import read_csv
 
 ROOT = Path(__file__).resolve().parent.parent
 Result = dict[str, Any]

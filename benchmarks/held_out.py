@@ -16,10 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import common
+from small_data_ssl import run_folder, scripts
+from small_data_ssl.cli import InputError, Parser, bounded, launch
 from small_data_ssl.images.store import Images
-from small_data_ssl.plumbing import InputError, Parser, bounded, launch
-from small_data_ssl.scoring import methods
-from small_data_ssl.training import checkpoints
 
 
 def leave_one_out_knn(x: Tensor, labels: Tensor, k: int = 20) -> float:
@@ -31,7 +30,7 @@ def leave_one_out_knn(x: Tensor, labels: Tensor, k: int = 20) -> float:
 
 def unseen_images(path: Path, count: int) -> Images:
     names = ("n", "seed", "data", "cache", "image_size", "label_column", "bands")
-    settings = checkpoints.load(path)["config"]
+    settings = run_folder.load(path)["config"]
     cfg = common.Config(**{name: x for name, x in settings.items() if name in names})
     images, _ = common.subset(replace(cfg, n=None))
     unseen = torch.arange(len(images))[cfg.n :]
@@ -48,9 +47,9 @@ def score(path: Path, count: int) -> float:
 @torch.no_grad()
 def losses(path: Path) -> list[float]:
     """On the run's images and on unseen ones, with the same random draws for both."""
-    saved = checkpoints.load(path)
-    model, cfg = methods.rebuild(saved)
-    own = methods.training_images(saved, cfg, None, None)
+    saved = run_folder.load(path)
+    model, cfg = scripts.rebuild(saved)
+    own = common.training_images(saved)
     size, means = min(cfg.batch_size, len(own)), []
     for images in (own, unseen_images(path, len(own))):
         torch.manual_seed(0)

@@ -125,7 +125,7 @@ class Ijepa(Peer):
         self.student = modules.MaskedVisionTransformerTIMM(vit)
         self.teacher = copy.deepcopy(self.student).requires_grad_(False)
         self.predictor = modules.IJEPAPredictorTIMM(64, 6, vit.embed_dim, 192, 3)
-        self.masks = ijepa.Masks(ijepa.Config(), grid=8)
+        self.masks = ijepa.EvenMasks(ijepa.Config(), grid=8)
 
     def forward(self, view: Tensor) -> Tensor:
         contexts, targets = (list(masks.unbind(dim=1)) for masks in self.masks(len(view)))

@@ -4,8 +4,8 @@
 
 Each case, METHOD:STACK, has a fresh process, so that none inherits another's memory or settings.
 `ours` is the script's own main at its defaults, augmentation included; `ours-off`, `ours-on` and
-`ours-graphs` set its --compile. peers.py has the other stacks. `monitor` is a kNN reading and
-`probe` a VTAB probe, each of 2,000 images. `small` is the script with run_all.sh's small recipe.
+`ours-graphs` set its --compile. peers.py has the other stacks. `monitor` is a kNN evaluation and
+`probe` a VTAB probe, each of 2,000 images. `small` is the script with --recipe small.
 """
 
 import argparse
@@ -30,14 +30,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import common
 import probe
 from small_data_ssl import machine
+from small_data_ssl.cli import InputError, Parser, bounded, launch, note
 from small_data_ssl.images import sources
-from small_data_ssl.plumbing import InputError, Parser, bounded, launch, note, write_csv
+from small_data_ssl.tables import write_csv
 
 Row = dict[str, Any]
 CASES = """barlow:ours barlow:thesis barlow:tuned moco:ours moco:lightly dino:ours dino:lightly
     mae:ours mae:lightly ijepa:ours ijepa:lightly frugal:ours monitor:ours monitor:thesis
     probe:ours barlow:small moco:small dino:small mae:small ijepa:small frugal:small""".split()
-ROOT = Path(__file__).resolve().parent.parent
 
 
 class Enough(Exception):
@@ -64,18 +64,9 @@ def now(device: torch.device) -> float:
     return time.time()
 
 
-def small_recipe(method: str) -> list[str]:
-    """Its flags, from where a reader finds them."""
-    text = (ROOT / "run_all.sh").read_text("utf-8").replace("\\\n", "")
-    body = text.partition("small_recipe() {")[2].partition("}")[0]
-    return " ".join(
-        re.findall(rf"^ +(?:{method}(?: \| \w+)?\) )?echo ([^;\n]*)", body, re.M)
-    ).split()
-
-
 def script_and_settings(method: str, stack: str, args: argparse.Namespace) -> tuple[Any, Any]:
     script = importlib.import_module("extras.frugal" if method == "frugal" else method)
-    flags = small_recipe(method) if stack.startswith("small") else ["--arch", args.arch]
+    flags = ["--recipe", "small"] if stack.startswith("small") else ["--arch", args.arch]
     cfg = common.parse(script.Config, flags)
     cfg.batch_size = args.batch_size or cfg.batch_size
     return script, cfg
@@ -90,7 +81,7 @@ def train_ours(method: str, stack: str, clock: Clock, args: argparse.Namespace) 
 
     # No saving: a run gives it 2% of its time, but one save could fill so short a measurement.
     timing = mock.patch.object(common.Run, "_batch", timed)
-    no_saving = mock.patch.object(common.Journal, "save_progress")
+    no_saving = mock.patch.object(common.Run, "_save_progress")
     with tempfile.TemporaryDirectory() as out, timing, no_saving:
         cfg.data, cfg.device, cfg.out = "shapes", args.device, f"{out}/run"
         cfg.compile, cfg.precision = stack.partition("-")[2] or "auto", args.precision
@@ -101,7 +92,7 @@ def train_ours(method: str, stack: str, clock: Clock, args: argparse.Namespace) 
 def evaluations(
     job: str, stack: str, device: torch.device, arch: str, precision: str = "auto"
 ) -> Iterator[None]:
-    """Yields before each of an endless series of kNN readings or probes."""
+    """Yields before each of an endless series of kNN evaluations or probes."""
     images = sources.for_pretraining("shapes", 64, "data")[0]
     a, b = (images[torch.arange(i, i + 1000)].to(device) for i in (0, 1000))
     if stack == "thesis":
@@ -121,7 +112,7 @@ def evaluations(
             common.knn_accuracy(x, a.labels, y, b.labels)
             common.effective_rank(y)
         else:
-            probe.linear_probe(x[None].cpu(), a.labels, y.cpu(), b.labels, probe.PROTOCOLS["vtab"])
+            probe.linear_probe(x[None].cpu(), a.labels, y.cpu(), 10, probe.PROTOCOLS["vtab"])
 
 
 def peak_gigabytes(device: torch.device) -> float | None:

@@ -54,12 +54,30 @@ class Config(common.Config):
     weight_decay: float = flag(0.04, "how fast matrices decay at the start", least=0)
     final_weight_decay: float = flag(0.4, "how fast matrices decay at the end", least=0)
     clip: float = flag(3.0, "the gradient's largest norm, in encoder and head each", least=1e-6)
-    # The rest are ours, and off by default. docs/curves.md has the small recipe that uses them.
+    # The rest are ours, and off by default. The small recipe below uses them.
     max_crop: float = flag(1.0, "a large crop shows at most this share", least=0, most=1)
     view_size: int | None = flag(None, "pixels a side of a large crop (default: all)", least=1)
     linear_head: bool = flag(False, "make the head one linear layer and a BatchNorm")
     sinkhorn: bool = flag(False, "balance the targets by Sinkhorn-Knopp, as its largest models do")
     muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
+
+
+SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
+    "muon": True,
+    "lr": 6e-3,
+    "batch_size": 100,
+    "linear_head": True,
+    "prototypes": 512,
+    "sinkhorn": True,
+    "teacher_temperature": 0.015,
+    "momentum": 0.8,
+    "drop_path": 0.0,
+    "final_weight_decay": 0.04,
+    "small_crops": 0,
+    "view_size": 16,
+    "min_crop": 0.3,
+    "max_crop": 0.7,
+}
 
 
 def cross_entropy(targets: Tensor, scores: Tensor, temperature: float) -> Tensor:
@@ -128,15 +146,16 @@ class Head(nn.Module):
 
     def __init__(self, width: int, cfg: Config) -> None:
         super().__init__()
-        self.mlp = nn.Sequential(
-            nn.Linear(width, cfg.head_width),
-            nn.GELU(),
-            nn.Linear(cfg.head_width, cfg.head_width),
-            nn.GELU(),
-            nn.Linear(cfg.head_width, 256),
-        )
         if cfg.linear_head:
             self.mlp = nn.Sequential(nn.Linear(width, 256))
+        else:
+            self.mlp = nn.Sequential(
+                nn.Linear(width, cfg.head_width),
+                nn.GELU(),
+                nn.Linear(cfg.head_width, cfg.head_width),
+                nn.GELU(),
+                nn.Linear(cfg.head_width, 256),
+            )
         self.standardises = cfg.linear_head
         common.initialize(self.mlp)
         self.prototypes = nn.Linear(256, cfg.prototypes, bias=False)
@@ -237,12 +256,16 @@ class Model(nn.Module):
         return dino + ibot + cfg.koleo_weight * (koleo_a + koleo_b)
 
 
+def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
+    if cfg.muon:
+        return common.muon(model, cfg.lr, cfg.weight_decay)
+    return torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
+
+
 def main(cfg: Config) -> None:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
-    opt = torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
-    if cfg.muon:
-        opt = common.muon(model, cfg.lr, cfg.weight_decay)
+    opt = optimizer(model, cfg)
     run = common.Run(cfg, model, opt, encoder=model.teacher.encoder, script=__file__)
     make_views = run.compiled(model.views)
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.992)

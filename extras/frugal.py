@@ -30,7 +30,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
-from common import Muon, flag, mimic_attention as mimic_attention, orthogonalize as orthogonalize
+from common import flag
 
 
 @dataclass
@@ -55,6 +55,20 @@ class Config(common.Config):
     pool: str = flag("mean", "the feature: the patches' mean, or CLS", choices=("mean", "cls"))
     mix: float = flag(0.7, "the share of images that are blended with another", least=0, most=1)
     mild: bool = flag(True, "change colours about half as much as barlow.py does")
+
+
+SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
+    "lr": 4e-3,
+    "crops": 3,
+    "min_crop": 0.15,
+    "max_crop": 0.6,
+    "pool": "cls",
+    "mix": 0.0,
+    "temperature": 0.1,
+    "weight_decay": 0.05,
+    "mimetic": True,
+    "sincos": True,
+}
 
 
 def prototype_loss(z: Tensor, temperature: float) -> Tensor:
@@ -93,7 +107,7 @@ class Model(nn.Module):
         if cfg.whiten:
             whiten_patches(vit)
         if cfg.mimetic:  # this and the next are off: they showed no clear gain
-            mimic_attention(vit)
+            common.mimic_attention(vit)
         if cfg.sincos:  # at full scale, they would drown the patches
             vit.pos_embed.data[0, 1:] = 0.2 * common.sincos_positions(vit.grid, vit.width)
 
@@ -120,7 +134,7 @@ class Model(nn.Module):
 
 def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     matrices: list[Tensor] = [p for p in model.encoder.blocks.parameters() if p.ndim == 2]
-    return Muon(model, matrices if cfg.muon else [], cfg.lr, cfg.weight_decay)
+    return common.Muon(model, matrices if cfg.muon else [], cfg.lr, cfg.weight_decay)
 
 
 def main(cfg: Config) -> None:

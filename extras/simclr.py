@@ -37,7 +37,7 @@ class Config(common.Config):
     output_width: int = flag(128, "D, the width of z", least=1)
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
     blur: bool = flag(False, "blur half of the views, as the paper does at 224 pixels")
-    # The rest are ours, and off by default. docs/curves.md has the small recipe that uses them.
+    # The rest are ours, and off by default. The small recipe below uses them.
     max_crop: float = flag(1.0, "a view shows at most this share of the image", least=0, most=1)
     view_size: int | None = flag(None, "pixels a side of a view (default: the image's)", least=1)
     linear_head: bool = flag(False, "make the projector one linear layer")
@@ -48,6 +48,19 @@ class Config(common.Config):
         if self.arch == "resnet50":
             self.fill(lr=0.3, temperature=0.1, clip=math.inf)
         self.fill(lr=5e-4, temperature=0.2, clip=1.0)
+
+
+SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
+    "muon": True,
+    "lr": 6e-3,
+    "batch_size": 100,
+    "linear_head": True,
+    "output_width": 64,
+    "temperature": 0.1,
+    "view_size": 16,
+    "min_crop": 0.3,
+    "max_crop": 0.7,
+}
 
 
 def simclr_loss(z: Tensor, temperature: float) -> Tensor:
@@ -65,19 +78,19 @@ class Model(nn.Module):
         self.encoder = common.encoder(cfg)
         width, last_norm = self.encoder.width, nn.BatchNorm1d(cfg.output_width)
         last_norm.bias.requires_grad_(False)  # a gain, but no shift
-        self.projector = nn.Sequential(
-            nn.Linear(width, width, bias=False),
-            nn.BatchNorm1d(width),
-            nn.ReLU(),
-            nn.Linear(width, width, bias=False),
-            nn.BatchNorm1d(width),
-            nn.ReLU(),
-            nn.Linear(width, cfg.output_width, bias=False),
-            last_norm,
-        )
         if cfg.linear_head:
+            linear = nn.Linear(width, cfg.output_width, bias=False)
+            self.projector = nn.Sequential(linear, last_norm)
+        else:
             self.projector = nn.Sequential(
-                nn.Linear(width, cfg.output_width, bias=False), last_norm
+                nn.Linear(width, width, bias=False),
+                nn.BatchNorm1d(width),
+                nn.ReLU(),
+                nn.Linear(width, width, bias=False),
+                nn.BatchNorm1d(width),
+                nn.ReLU(),
+                nn.Linear(width, cfg.output_width, bias=False),
+                last_norm,
             )
         for weight in self.projector[::3].parameters():  # those of the Linears
             nn.init.normal_(weight, std=0.01)

@@ -44,7 +44,7 @@ class Config(common.Config):
     covariance_weight: float = flag(1.0, "nu, the weight of the covariance term", least=0)
     min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
     blur: bool = flag(False, "blur half of the views, as the paper does at 224 pixels")
-    # The rest are ours, and off by default. docs/curves.md has the small recipe that uses them.
+    # The rest are ours, and off by default. The small recipe below uses them.
     max_crop: float = flag(1.0, "a view shows at most this share of the image", least=0, most=1)
     view_size: int | None = flag(None, "pixels a side of a view (default: the image's)", least=1)
     linear_head: bool = flag(False, "make the projector one linear layer")
@@ -55,6 +55,18 @@ class Config(common.Config):
         if self.arch == "resnet50":
             self.fill(lr=0.2, weight_decay=1e-6, clip=math.inf)
         self.fill(lr=5e-4, weight_decay=1e-4, clip=1.0)
+
+
+SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
+    "muon": True,
+    "lr": 6e-3,
+    "batch_size": 100,
+    "linear_head": True,
+    "projector_width": 64,
+    "view_size": 16,
+    "min_crop": 0.3,
+    "max_crop": 0.7,
+}
 
 
 def variance(z: Tensor) -> Tensor:
@@ -82,17 +94,18 @@ class Model(nn.Module):
         self.cfg = cfg
         self.encoder = common.encoder(cfg)
         width = cfg.projector_width
-        self.projector = nn.Sequential(  # the paper's expander
-            nn.Linear(self.encoder.width, width),
-            nn.BatchNorm1d(width),
-            nn.ReLU(),
-            nn.Linear(width, width),
-            nn.BatchNorm1d(width),
-            nn.ReLU(),
-            nn.Linear(width, width, bias=False),  # no norm after it, or the hinge would be trivial
-        )
         if cfg.linear_head:  # then the encoder itself must hold D different features
             self.projector = nn.Sequential(nn.Linear(self.encoder.width, width, bias=False))
+        else:
+            self.projector = nn.Sequential(  # the paper's expander
+                nn.Linear(self.encoder.width, width),
+                nn.BatchNorm1d(width),
+                nn.ReLU(),
+                nn.Linear(width, width),
+                nn.BatchNorm1d(width),
+                nn.ReLU(),
+                nn.Linear(width, width, bias=False),  # a norm here would make the hinge trivial
+            )
 
     def views(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Images (B, 3, S, S) in [0, 1] -> two views, each drawn by the same recipe."""

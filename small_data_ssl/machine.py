@@ -17,7 +17,7 @@ import torch._functorch.config as autograd_settings
 import torch.nn.functional as F
 from torch import Tensor
 
-from small_data_ssl.plumbing import InputError, note
+from small_data_ssl.cli import InputError, note
 
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 COMPILE_MODES = ("auto", "off", "on", "graphs")

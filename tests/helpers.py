@@ -2,7 +2,6 @@
 
 import copy
 import csv
-import glob
 import importlib
 import math
 import os
@@ -18,16 +17,16 @@ import torch
 from PIL import Image
 
 import common
+import probe
 from small_data_ssl.images import sources
 from small_data_ssl.images.store import Reading
-from small_data_ssl.scoring import methods
 
 ROOT = Path(__file__).parent.parent
 # Any script with a Config and a Model is a method, so a new one is tested with no edit here.
 METHODS = sorted(
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
     for path in [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")]
-    if methods.is_method(path)
+    if "class Model(" in path.read_text("utf-8")
 )
 
 # Two steps an epoch: 4 steps of warm-up, 6 stable, then 5 of cooldown.
@@ -142,6 +141,12 @@ def repaint(view, patches):
     return view
 
 
+def right_on(count):
+    """A classifier's result on the toy data: so many of its 40 test images, after each epoch."""
+    labels = torch.arange(40) // 10
+    return probe.Fit(torch.stack([(labels + (torch.arange(40) >= n)) % 4 for n in count]))
+
+
 def read_csv(path):
     with open(path, newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
@@ -216,10 +221,6 @@ def run_script(path, arguments):
         runpy.run_path(str(path), run_name="__main__")
 
 
-def expanded(words):
-    return [name for word in words for name in (sorted(glob.glob(word)) if "*" in word else [word])]
-
-
 def run_command(line):
     """A job of run_all.sh, with its Python steps in this process."""
     for step in line.split(" && "):
@@ -227,4 +228,4 @@ def run_command(line):
         if program == "touch":
             Path(words[0]).touch()
         elif program != "cd":
-            run_script(words[0], expanded(words[1:]))
+            run_script(words[0], words[1:])

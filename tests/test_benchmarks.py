@@ -1,10 +1,6 @@
 """That the benchmark and gpu-check measure what they say. Nothing here asserts a speed."""
 
 import json
-import os
-import re
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,8 +9,8 @@ import torch
 from helpers import ROOT, read_csv
 
 from benchmarks import gpu_check, held_out, speed
+from small_data_ssl.cli import InputError
 from small_data_ssl.images import sources
-from small_data_ssl.plumbing import InputError
 
 
 def test_the_clock_leaves_out_the_warm_up(monkeypatch):
@@ -39,15 +35,6 @@ def test_one_pass_over_both_views_halves_the_encoders_launches(monkeypatch):
     monkeypatch.setattr(speed.common, "each_view", lambda encoder, *views: map(encoder, views))
     saved = speed.launches("barlow", args) - one
     assert saved > 12 * (12 + 8)  # in each block, a sum for each weight and 8 products or more
-
-
-def test_the_small_cases_have_the_flags_of_the_laptop_runs():
-    planned = subprocess.check_output(
-        ["bash", ROOT / "run_all.sh", "jobs", "laptop"], env=os.environ | {"PYTHON": sys.executable}
-    )
-    for method in ("barlow", "moco", "dino", "mae", "ijepa", "frugal"):
-        flags = " ".join(speed.small_recipe(method))
-        assert re.search(rf"{method}.py .* --n 50 {flags} --epochs", planned.decode())
 
 
 @pytest.mark.parametrize(
@@ -136,9 +123,9 @@ def test_the_held_out_images_are_those_that_the_run_did_not_see(finished, data, 
 
 def test_the_two_losses_are_means_over_all_seen_and_as_many_unseen_images(finished, monkeypatch):
     path = finished("barlow") / "final.pt"
-    model, cfg = held_out.methods.rebuild(held_out.checkpoints.load(path))
+    model, cfg = held_out.scripts.rebuild(held_out.run_folder.load(path))
     model.views, model.forward = lambda x: (x,), torch.mean  # a loss that is known: the brightness
-    monkeypatch.setattr(held_out.methods, "rebuild", lambda saved: (model, cfg))
+    monkeypatch.setattr(held_out.scripts, "rebuild", lambda saved: (model, cfg))
     groups = held_out.common.subset(cfg)[0], held_out.unseen_images(path, 16)
     own, unseen = (images.pixels.float().mean().item() / 255 for images in groups)
     assert held_out.losses(path) == pytest.approx([own, unseen]) and own != pytest.approx(unseen)

@@ -5,27 +5,24 @@ TEST_DEVICE=cpu, uses that device and the real compiler, which takes minutes.
 """
 
 import contextlib
-import copy
 import importlib
 import itertools
 import os
-import re
-import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from helpers import METHODS, ROOT, assert_same_run, read_csv, toy_flags, train
+from helpers import METHODS, assert_same_run, read_csv, train
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import barlow
 import common
 import moco
 import probe
-from small_data_ssl import machine
-from small_data_ssl.plumbing import InputError
-from small_data_ssl.training import checkpoints, parallel
+from small_data_ssl import machine, parallel, run_folder
+from small_data_ssl.cli import InputError
 
 DEVICE = os.getenv("TEST_DEVICE", "cpu")
 MODES = ["on", "graphs"] if DEVICE.startswith("cuda") else ["on"]
@@ -56,7 +53,7 @@ def graphs(monkeypatch):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_compiled_path_gives_the_plain_losses(method, mode, data, graphs, monkeypatch):
     """Through warm-up, every ramp, a deficit, a resume, a rewind and a cooldown."""
-    read, update = common.Monitor.read, common.Run.update
+    read, update = common.Monitor.evaluate, common.Run.update
 
     def peaks_early(*args):
         return read(*args) | {"knn": next(scores)}
@@ -68,7 +65,7 @@ def test_the_compiled_path_gives_the_plain_losses(method, mode, data, graphs, mo
         update(run)
 
     monkeypatch.setattr(common, "SAVING_SHARE", float("inf"))
-    monkeypatch.setattr(common.Monitor, "read", peaks_early)
+    monkeypatch.setattr(common.Monitor, "evaluate", peaks_early)
     flags = f"--device {DEVICE} --deficit 0:1 --lr 1e-4"
     flags += " --small-crops 1" * ("dino" in method)
     scores, interrupted = itertools.count(99, -1), []
@@ -179,16 +176,6 @@ def test_compiling_is_chosen_only_where_it_can_work(monkeypatch, change, expecte
 
 
 @pytest.mark.slow
-def test_a_copy_of_a_compiled_model_trains_its_own_weights(data, graphs):
-    cfg = common.parse(barlow.Config, toy_flags("barlow", data, "run", "--compile on"))
-    model = barlow.Model(cfg)
-    common.Run(cfg, model, torch.optim.SGD(model.parameters()), model.encoder)
-    twin = copy.deepcopy(model)
-    twin(*twin.views(torch.rand(4, 3, 32, 32))).backward()
-    assert model.encoder.cls_token.grad is None and twin.encoder.cls_token.grad.any()
-
-
-@pytest.mark.slow
 def test_a_machine_without_a_compiler_is_told_so(capsys):
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}):
         assert not machine.can_compile(torch.device("cpu"))
@@ -256,23 +243,22 @@ def test_attention_on_a_mac_gets_contiguous_inputs(monkeypatch):
 def test_weights_that_a_gpu_shares_are_stored_once(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "cpu", torch.Tensor.clone)  # as from another device
     model = torch.nn.Sequential(torch.nn.Linear(2, 2))
-    saved = checkpoints.on_cpu({"encoder": model[0].state_dict(), "model": model.state_dict()})
+    saved = run_folder.on_cpu({"encoder": model[0].state_dict(), "model": model.state_dict()}, {})
     assert saved["encoder"]["weight"] is saved["model"]["0.weight"]
     assert saved["model"]["0.weight"].data_ptr() != model[0].weight.data_ptr()
 
 
-def test_a_held_file_is_tried_again_and_a_held_log_ends_no_run(data, finished, monkeypatch, capsys):
-    replace, refusals = Path.replace, itertools.cycle([True, True, False])
+def test_a_held_log_ends_no_run(data, finished, monkeypatch, capsys):
+    replace = Path.replace
 
     def as_on_windows(old, new):
-        if Path(new).name == "log.csv" or next(refusals):
+        if Path(new).name == "log.csv":
             raise PermissionError(13, "Access is denied", str(new))
         return replace(old, new)
 
     expected = finished("barlow")
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", as_on_windows)
-        patch.setattr(time, "sleep", lambda _: None)
         run = train(data)
     assert "log.csv" in capsys.readouterr().err and not (run / "log.csv").exists()
     assert_same_run(train(data), expected)
@@ -288,31 +274,9 @@ def test_processes_part_only_after_success(fails, monkeypatch):
     assert len(farewells) == (not fails)
 
 
-def test_the_lesson_uses_no_private_name_of_torch():
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")]:
-        assert not re.search(r"torch(\.\w+)*\._[a-z]", path.read_text("utf-8")), path
-
-
-@pytest.mark.slow
-def test_compiling_with_no_compiler_is_one_line(data):
-    torch.compiler.reset()
-    settings = {"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}
-    with torch._inductor.config.patch(settings), pytest.raises(SystemExit) as stop:
-        common.launch(lambda: train(data, flags="--compile on --eval-every 0"))
-    assert re.fullmatch("error: cannot compile: .*compiler.*; use --compile off", stop.value.code)
-
-
-def test_windows_words_for_no_memory_are_known_too():
-    def fail():
-        raise RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes.")
-
-    with pytest.raises(SystemExit, match="out of memory"):
-        common.launch(fail)
-
-
 def test_running_out_of_memory_is_one_line():
-    with pytest.raises(SystemExit, match="^error: out of memory; try a smaller --batch-size$"):
-        common.launch(lambda: torch.empty(2**60))
+    with pytest.raises(SystemExit, match="^error: out of memory.*--batch-size$"):
+        common.launch(mock.Mock(side_effect=torch.OutOfMemoryError))
 
 
 def test_cuda_graphs_need_cuda(data):

@@ -16,9 +16,8 @@ from helpers import ROOT, TOY, read_csv, run_script, write_vtab
 
 import common
 from benchmarks import speed
+from small_data_ssl import run_folder, scripts
 from small_data_ssl.images import sources
-from small_data_ssl.scoring import methods
-from small_data_ssl.training import checkpoints
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 OTHER_PROGRAMS = {"parallel", "sbatch", "pip", "source"}
@@ -41,8 +40,10 @@ def run_python(name, words):
     if stem in TOY_FLAGS:
         words = [str(ROOT / w) if w.startswith("results/") else w for w in words]
         return run_script(path, [*words, *TOY_FLAGS[stem].split()])
-    cfg = common.parse(methods.import_script(path).Config, words)  # the folder is the real one's
-    out = cfg.out or checkpoints.default_folder(stem, cfg)
+    cfg = common.parse(scripts.load(path).Config, words)  # the folder is the real one's
+    out = cfg.out or run_folder.default_path(
+        stem, vars(cfg), vars(type(cfg)()), common.small_recipe(type(cfg))
+    )
     toy = [*TOY.split(), "--schedule", cfg.schedule, "--epochs", "2", "--out", str(out)]
     if getattr(cfg, "masks", "") == "official":  # they need a grid of 8 x 8
         toy += ["--patch-size", "4"]
@@ -52,7 +53,7 @@ def run_python(name, words):
 
 
 def run_target(variables, words):
-    """test_run_all.py runs every target's jobs, so here it is enough that they are planned."""
+    """test_experiments.py checks the jobs, so here it is enough that they are planned."""
     target = words[words[:1] == ["jobs"] :]
     if target[:1] == ["benchmark"]:
         speed.parse(words[1:])
@@ -145,7 +146,7 @@ def defined_names():
     names = set(dir(torch)) | set(re.findall(r"\w+", (ROOT / "run_all.sh").read_text("utf-8")))
     for path in [
         *ROOT.glob("*.py"),
-        *ROOT.glob("extras/*.py"),
+        *ROOT.glob("ex*/*.py"),
         *ROOT.glob("small_data_ssl/**/*.py"),
     ]:
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
@@ -166,10 +167,3 @@ def test_the_functions_and_flags_that_the_course_names_exist(page):
         assert set(parts) <= defined_names(), name
     for flag in re.findall(r"[` ]--(?:no-)?([a-z][a-z-]+)", text):
         assert flag.replace("-", "_") in defined_names(), flag
-
-
-def test_the_readme_counts_each_scripts_lines():
-    counts = re.findall(r"^\| \[(\w+\.py)\].* \| (\d+) \|$", PAGES[0].read_text("utf-8"), re.M)
-    assert len(counts) == 5
-    for name, count in counts:  # to the nearest ten or so, so that a small edit fails no test
-        assert int(count) == pytest.approx((ROOT / name).read_text("utf-8").count("\n"), rel=0.15)

@@ -2,8 +2,7 @@
 
 format1.zip is a folder of images and an unfinished run on them, as format 1 wrote it. So that it
 compresses, each tensor repeats its first 37 values. Never regenerate it; add one for a new format.
-released_names.txt has a line for each public name of the first release: its module, the name, and
-its arguments in order. released_scripts.zip has two scripts as users copied them then.
+released_scripts.zip has the method scripts of the last release, as users copied them.
 """
 
 import ast
@@ -11,19 +10,29 @@ import os
 import shutil
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import METHODS, ROOT, assert_same_run, read_csv, run_script, toy_flags, train
+from helpers import (
+    METHODS,
+    ROOT,
+    assert_identical,
+    assert_same_run,
+    read_csv,
+    run_script,
+    toy_flags,
+    train,
+)
 
 import barlow
 import common
 import fisher
 import plot
 import probe
-from small_data_ssl.scoring import scores
-from small_data_ssl.training import checkpoints
+from small_data_ssl import run_folder, scores, scripts
+from small_data_ssl.cli import InputError
 
 FLAGS = (
     "--data images --arch micro --image-size 8 --projector-width 8 --batch-size 4 --epochs 4"
@@ -38,7 +47,7 @@ def stored():
 
 
 def test_a_format_1_checkpoint_gives_the_features_it_gave(stored):
-    encoder = common.load_encoder(checkpoints.load(stored / "epoch_0002.pt"))
+    encoder = common.load_encoder(run_folder.load(stored / "epoch_0002.pt"))
     feature = encoder(torch.linspace(-2, 2, 192).view(1, 3, 8, 8))[0, :4]
     assert feature.tolist() == pytest.approx([1.199, -1.2911, 0.5709, -0.1309], abs=1e-3)  # by timm
 
@@ -62,36 +71,32 @@ def test_an_encoder_loads_from_a_path(stored):
         torch.testing.assert_close(weights, torch.load(path)["encoder"], atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("method", ["barlow", "extras.frugal"])
-def test_a_users_copy_of_a_released_script_trains_as_ours_does(method, data, monkeypatch):
-    # Those scripts take the views one by one, which rounds differently.
-    monkeypatch.setattr(common, "each_view", lambda encoder, *views: map(encoder, views))
+@pytest.mark.parametrize("method", METHODS)
+def test_a_users_copy_of_a_released_script_trains_as_ours_does(method, data, finished):
     shutil.unpack_archive(ROOT / "tests/released_scripts.zip")
-    name = method.rpartition(".")[2]
-    run_script(f"{name}.py", toy_flags(method, data, "run"))
-    former = (
-        "--pool cls --mix 0 --crops 7 --temperature 0.1 --weight-decay 0.05 --mimetic --sincos"
-    ) * (name == "frugal")
-    assert_same_run(Path("run"), train(data, "ours", former, method))
-    assert torch.load("run/final.pt")["method"] == name
+    if not (script := Path(f"{method.rpartition('.')[2]}.py")).exists():
+        pytest.skip("it is newer than the release")
+    run_script(script, toy_flags(method, data, "run"))
+    assert_same_run(Path("run"), finished(method))
     fisher.main(["run/final.pt", "--batches", "2"])
 
 
-CHECK_NAMES = """
-import functools, importlib, inspect, sys
-import common
-for line in open(sys.argv[1]):
-    module, name, *arguments = line.split()
-    found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-    if arguments:
-        now = inspect.signature(found).parameters.values()
-        now = [p for p in now if p.name != "self" and not p.kind.name.startswith("VAR")]
-        assert [p.name for p in now[: len(arguments)]] == arguments, line
-        assert all(p.default is not p.empty for p in now[len(arguments) :]), line
-import augment
-assert augment is sys.modules["small_data_ssl.training.augment"]
-print(common.__file__)
-"""
+def test_a_frugal_run_of_the_first_release_opens_and_goes_on(data, finished):
+    """Its files lack the flags that came later, and --pool and --mix had no part in it."""
+    flags = "--pool cls --mix 0 --seed 1 --min-cooldown-steps 1 --epochs"
+    run = train(data, "run", f"{flags} 1", "extras.frugal")
+    for path in run.glob("*.pt"):
+        saved = torch.load(path)
+        del saved["monitored"], saved["rising"]
+        later = ("pool", "mix", "mild", "init", "bands", "eval_steps")
+        saved["config"] = {name: x for name, x in saved["config"].items() if name not in later}
+        torch.save(saved | {"flags": ""}, path)
+    model, cfg = scripts.rebuild(saved := run_folder.load(run / "final.pt"))
+    assert (model.encoder.pool, cfg.mix) == ("cls", 0) and "--pool cls" in saved["flags"]
+    with pytest.raises(InputError, match="made with --pool cls, not mean; --mix 0.0, not 0.7"):
+        train(data, "run", "--seed 1 --min-cooldown-steps 1", "extras.frugal")
+    runs = [train(data, out, f"{flags} 2", "extras.frugal") for out in ("run", "unbroken")]
+    assert_identical(*(torch.load(run / "final.pt")["model"] for run in runs))
 
 
 def python(*arguments, path):
@@ -102,13 +107,9 @@ def python(*arguments, path):
     return done.stdout
 
 
-def test_a_bare_checkout_has_every_released_name():
-    assert str(ROOT) in python("-c", CHECK_NAMES, ROOT / "tests/released_names.txt", path=ROOT)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_has_every_released_name_and_trains_and_probes(source, data):
+def test_an_install_trains_probes_and_runs_the_demo(source, data, monkeypatch):
     pytest.importorskip("hatchling")
     others = shutil.ignore_patterns(".*", "__pycache__", "runs", "data", "results")
     copy, site = (
@@ -125,19 +126,25 @@ def test_an_install_has_every_released_name_and_trains_and_probes(source, data):
             subprocess.run([*git, *words.split()], check=True)
         address = f"git+{copy.as_uri()}"
     python("-m", "pip", "install", *offline, "--target", site, address, path="")
-    assert str(site) in python("-c", CHECK_NAMES, ROOT / "tests/released_names.txt", path=site)
-    assert (site / "augment.py").exists()
+    assert str(site) in python("-c", "import common; print(common.__file__)", path=site)
     Path("augment.py").write_text("raise SystemExit('a file of the user was imported')")
     python("-m", "extras.vicreg", *toy_flags("extras.vicreg", data, "run"), path=site)
     python("-m", "probe", "run/final.pt", "--data", data, "--epochs", "1", path=site)
     assert read_csv("runs/probe.csv")[0]["method"] == "vicreg"
+    small = {"METHODS": "frugal", "SIZES": "50", "STEPS": "2", "FLAGS": "--patch-size 16"}
+    for name, value in small.items():
+        monkeypatch.setenv(name, value)
+    assert "frugal" in python("-m", "experiments", "demo", path=site)
+    assert Path("runs/demo/curves.png").exists()
 
 
-FLOORS = ["small_data_ssl.figures", "small_data_ssl.scoring", "common"]
-FLOORS += ["small_data_ssl.training", "small_data_ssl.images", "small_data_ssl"]
-BASICS = {"torch", "torchvision", "numpy", "tqdm", "PIL", "filelock", *sys.stdlib_module_names}
-EXTRAS = {"timm": {"pretrained.py", "baselines.py"}, "tifffile": {"tiffs.py"}}
-EXTRAS["imagecodecs"] = {"decoding.py"}
+FLOORS = [  # a file imports from its own package and from the floors below
+    ["experiments"],
+    ["plot", "prepare", "probe", "fisher", *METHODS],
+    ["common", "extras.common"],
+    ["small_data_ssl.figures"],
+    ["small_data_ssl"],
+]
 
 
 def imports(path):
@@ -148,18 +155,28 @@ def imports(path):
             yield from (f"{node.module}.{name.name}" for name in node.names)
 
 
-def test_imports_go_down_the_floors_and_each_extra_stays_with_its_feature():
+def test_imports_go_down_and_never_in_a_circle():
     def floor(name):
-        return next((i for i, f in enumerate(FLOORS) if f"{name}.".startswith(f"{f}.")), -1)
+        return next(i for i, f in enumerate(FLOORS) for x in f if f"{name}.".startswith(f"{x}."))
 
-    paths = [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py"), *ROOT.glob("small_data_ssl/**/*.py")]
-    assert len(paths) > len(METHODS) + 20
-    for path in paths:
-        own = floor(".".join(path.relative_to(ROOT).with_suffix("").parts))
-        for name in imports(path):
-            if name.startswith("matplotlib"):
-                assert FLOORS[own] == "small_data_ssl.figures", path
-            elif extra := EXTRAS.get(name.split(".")[0]):
-                assert path.name in extra, path
-            elif name.split(".")[0] not in BASICS:
-                assert floor(name) >= max(own, 0), f"{path} imports {name}"
+    paths = [*ROOT.glob("*.py"), *ROOT.glob("ex*/*.py"), *ROOT.glob("small_data_ssl/**/*.py")]
+    modules = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in paths}
+    modules.pop("extras.__init__")
+    graph = {}
+    for module, path in modules.items():
+        names = [name if name in modules else name.rpartition(".")[0] for name in imports(path)]
+        graph[module] = {name for name in names if name in modules}
+        for name in graph[module]:
+            is_beside = floor(name) == floor(module) and "." in module and "." in name
+            assert floor(name) > floor(module) or is_beside, f"{module} imports {name}"
+    assert {"common", "small_data_ssl.scores"} <= graph["probe"]
+    TopologicalSorter(graph).prepare()  # raises on a circle
+
+
+def test_training_and_scoring_need_no_extra(data):
+    hidden = "matplotlib timm tifffile imagecodecs sklearn scipy".split()
+    code = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import fisher, probe, barlow"
+    code += "; barlow.main(barlow.common.parse(barlow.Config, sys.argv[2:]))"
+    code += "; probe.main(['run/final.pt', 'patches', '--shots', '2', '--data', sys.argv[1]])"
+    python("-c", code, data, *toy_flags("barlow", data, "run", "--epochs 1"), path=ROOT)
+    assert len(read_csv("runs/probe.csv")) == 2

@@ -1,39 +1,58 @@
-"""A figure's points -> panels of curves, printed as a table and drawn."""
+"""A figure's points -> panels of curves, printed as a table and drawn. Labels are made here."""
 
+import json
 import math
 import textwrap
 import zlib
 from collections import defaultdict
-from importlib.util import find_spec
 from statistics import fmean
 from typing import Any
 
-from small_data_ssl.figures.points import MARKS, TWIN, Panel, Point
-from small_data_ssl.figures.published import PUBLISHED
-from small_data_ssl.plumbing import InputError, printable
+import numpy as np
 
-Curves = dict[str, dict[Any, list[Any]]]  # series -> x -> each seed's y
-PAPER = "published: "
+from small_data_ssl.cli import InputError, extra, printable
+from small_data_ssl.figures import published
+from small_data_ssl.figures.results import (
+    CLOSURE,
+    LEVEL,
+    PUBLISHED,
+    UNTRAINED,
+    Panel,
+    Point,
+    Series,
+    is_final,
+)
+from small_data_ssl.tables import Row
+
+Curve = dict[Any, list[Any]]  # x -> each seed's Point
+Panels = dict[Panel, dict[Series, Curve]]
+BOUND = "a lower bound: its kNN was still rising"
 COLOURS = {"barlow": "C0", "moco": "C1", "dino": "C2", "mae": "C3", "ijepa": "C4", "frugal": "C5"}
 COLOURS |= {"simclr": "C6", "vicreg": "C8", "dinov2": "C9", "random": "grey", "pixels": "black"}
-COLOURS |= {"colour": "goldenrod"}
-SPARE_COLOURS = ("navy", "teal", "crimson", "darkgreen", "magenta", "slateblue")
+COLOURS |= {"colour": "goldenrod", "patches": "teal"}
+SPARE_COLOURS = ("navy", "olive", "crimson", "darkgreen", "magenta", "slateblue")
 VARIANTS = (("-", "o"), ("-.", "s"), ((0, (1, 1)), "^"), ((0, (8, 2)), "v"), ("-", "x"))
 
 
-def group(name: str, points: list[Point], published: bool) -> dict[Panel, Curves]:
-    panels: dict[Panel, Curves] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
-    for panel, series, x, y in points:
-        is_unnamed_mark = y is None and not series.endswith(MARKS)
-        panels[panel][series + MARKS[0] if is_unnamed_mark else series][x].append(y)
-    methods = {point.series.split()[0] for point in points} | {"random"}
-    methods |= {"barlow"} if name == "peaks" else set()  # the yardstick for every method
-    ours = {panel.title: panel for panel in panels}
-    for (title, series), curve in PUBLISHED.get(name, {}).items() if published else ():
-        if title.startswith(PAPER) or (title in ours and series.split()[0] in methods):
-            labels = ("", "epoch") if name == "fisher" else points[0].panel[1:]
-            panel = ours.get(title, Panel(title, *labels))
-            panels[panel][PAPER + series] |= {x: [y] for x, y in curve.items()}
+def with_published(figure: str, points: list[Point]) -> list[Point]:
+    methods = {point.series.method for point in points} | {"random"}
+    methods |= {"barlow"} if figure == "peaks" else set()  # the yardstick for every method
+    ours, curves = {(p.panel.subject, p.panel.protocol): p.panel for p in points}, []
+    for (subject, protocol, method, *flags), curve in published.BESIDE.get(figure, {}).items():
+        if (subject, protocol) in ours and method in methods:
+            series = Series(method, "".join(f" {flag}" for flag in flags), PUBLISHED)
+            curves.append((ours[subject, protocol], series, curve))
+    for (subject, name), curve in published.APART.get(figure, {}).items():
+        labels = ("", "epoch") if figure == "fisher" else points[0].panel[1:3]
+        panel = Panel(f"{PUBLISHED}: {subject}", *labels)
+        curves.append((panel, Series(name, "", PUBLISHED), curve))
+    return points + [Point(p, s, x, y) for p, s, curve in curves for x, y in curve.items()]
+
+
+def group(points: list[Point]) -> Panels:
+    panels: Panels = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for point in points:
+        panels[point.panel][point.series][point.x].append(point)
     return panels
 
 
@@ -42,55 +61,52 @@ def in_order(xs: Any) -> list[Any]:
     return list(xs) if any(isinstance(x, str) for x in xs) else sorted(xs, key=lambda x: x or 0)
 
 
-def print_table(panels: dict[Panel, Curves]) -> None:
+def is_bound(seeds: list[Point]) -> bool:
+    return fmean(point.is_bound for point in seeds) >= 0.5
+
+
+def print_table(panels: Panels) -> None:
     for panel, curves in panels.items():
         print(f"\n{panel.title}: {panel.y_label}".rstrip(": "))
         for series, curve in curves.items():
             for x in in_order(curve):
-                ys = curve[x]
+                ys = [point.y for point in curve[x]]
                 value = "" if ys[0] is None else f"{fmean(ys):.4g}"
                 if len(ys) > 1:
                     spread = f"{min(ys):.4g} to {max(ys):.4g}, " if value else ""
                     value += f"  ({spread}{len(ys)} runs)"
+                value += f"  {BOUND}" if is_bound(curve[x]) else ""
                 place = "" if x is None else f"{panel.x_label} {x}".strip().replace("\n", " ")
-                print(f"  {series:<44} {place:<24} {value}".rstrip())
+                print(f"  {series.label:<44} {place:<24} {value}".rstrip())
 
 
-def looks(panels: dict[Panel, Curves]) -> dict[str, tuple[str, int]]:
+def looks(panels: Panels) -> dict[Series, tuple[str, int]]:
     """Each series' colour, which is its method's in every figure, and which variant of it it is."""
     colours, found = dict(COLOURS), {}
-    variants: dict[str, list[str]] = defaultdict(list)
+    variants: dict[str, dict[str, int]] = defaultdict(dict)
     for series in (series for curves in panels.values() for series in curves):
-        name = series.removeprefix(PAPER)
-        for suffix in (*MARKS, TWIN):
-            name = name.removesuffix(suffix)
-        method = name.split()[0].rstrip(",")
+        method, details, _ = series
         if method not in colours:  # by its name too, unless that colour is taken in this figure
             free = [c for c in SPARE_COLOURS if c not in colours.values()] or SPARE_COLOURS
             colours[method] = free[zlib.crc32(method.encode()) % len(free)]
-        if name not in variants[method]:
-            variants[method].append(name)
-        found[series] = colours[method], variants[method].index(name)
+        found[series] = colours[method], variants[method].setdefault(details, len(variants[method]))
     return found
 
 
-def draw_series(
-    axes: Any, series: str, curve: dict[Any, list[Any]], colour: str, variant: int = 0
-) -> None:
-    dashes, marker = VARIANTS[variant % len(VARIANTS)]
-    is_published, xs = series.startswith(PAPER), in_order(curve)
-    style: dict[str, Any] = {"color": colour, "label": series}
-    if series.endswith(MARKS):
+def draw_series(axes: Any, series: Series, curve: Curve, colour: str, variant: int) -> None:
+    (dashes, marker), xs = VARIANTS[variant % len(VARIANTS)], in_order(curve)
+    style: dict[str, Any] = {"color": colour, "label": series.label}
+    if series.kind in (CLOSURE, LEVEL):
         for i, x in enumerate(xs):
             axes.axvline(x, linestyle="--", linewidth=1, **style | ({"label": None} if i else {}))
         return
-    low, mean, high = ([f(curve[x]) for x in xs] for f in (min, fmean, max))
-    if series.endswith(TWIN):  # one for each curve, so thin, and with no band
+    low, mean, high = ([f(point.y for point in curve[x]) for x in xs] for f in (min, fmean, max))
+    if series.kind == UNTRAINED:  # one for each curve, so thin, and with no band
         axes.axhline(mean[0], linestyle=(0, (4, 3)), linewidth=0.9, **style)
     elif xs == [None]:
-        axes.axhline(mean[0], linestyle=":" if is_published else "--", **style)
+        axes.axhline(mean[0], linestyle=":" if series.kind == PUBLISHED else "--", **style)
         axes.axhspan(low[0], high[0], color=colour, alpha=0.15, linewidth=0)
-    elif is_published:
+    elif series.kind == PUBLISHED:
         axes.plot(xs, mean, "D", markerfacecolor="none", markersize=7, **style)
     elif isinstance(xs[0], str):
         axes.plot(xs, mean, marker, **style)
@@ -99,6 +115,9 @@ def draw_series(
         style |= {"linestyle": dashes, "marker": marker, "markevery": 1 + len(xs) // 30 * 5}
         axes.plot(xs, mean, markersize=4, **style)
         axes.fill_between(xs, low, high, color=colour, alpha=0.2, linewidth=0)
+        if bounds := [(x, y) for x, y in zip(xs, mean, strict=True) if is_bound(curve[x])]:
+            hollow = {"facecolors": "none", "edgecolors": colour, "label": BOUND}
+            axes.scatter(*zip(*bounds, strict=True), s=130, marker="^", **hollow)
 
 
 def as_typed(*texts: Any) -> None:
@@ -108,14 +127,13 @@ def as_typed(*texts: Any) -> None:
 
 
 def new_figure(width: float, height: float) -> Any:
-    if not find_spec("matplotlib"):
-        raise InputError("plot.py needs matplotlib: pip install matplotlib")
+    extra("matplotlib", "plot.py")
     from matplotlib.figure import Figure
 
     return Figure((width, height), layout="constrained")
 
 
-def draw(panels: dict[Panel, Curves]) -> Any:
+def draw(panels: Panels) -> Any:
     across = 2 if len(panels) in (4, 8) else min(3, len(panels))
     down = math.ceil(len(panels) / across)
     figure = new_figure(*((7.5, 5.5) if len(panels) == 1 else (4.2 * across, 3.3 * down + 1)))
@@ -140,13 +158,63 @@ def draw(panels: dict[Panel, Curves]) -> Any:
         else:
             axes.locator_params(axis="x", integer=True)
         # An untrained network's trace can be a hundred times the rest, as can one method's loss.
-        if panel.y_label == "trace" or (panel.title == "loss" and axes.dataLim.ymin > 0):
+        if panel.y_label == "trace" or (panel.subject == "loss" and axes.dataLim.ymin > 0):
             axes.set_yscale("log")
         axes.grid(alpha=0.25)
-        legend |= {line.get_label(): line for line in axes.lines if line.get_label() in curves}
+        labels = {BOUND, *(series.label for series in curves)}
+        legend |= {x.get_label(): x for x in axes.get_children() if x.get_label() in labels}
     columns = max(1, int(figure.get_figwidth() / (0.7 + 0.07 * max(map(len, legend)))))
     place = {"loc": "outside lower center", "ncols": columns, "fontsize": 9}
     texts = figure.legend(legend.values(), ["name"] * len(legend), **place).get_texts()
     for text, name in zip(texts, legend, strict=True):  # only now, or _name would be left out
         text.set(text=name, parse_math=False)
+    return figure
+
+
+def draw_confusions(rows: list[Row]) -> Any:
+    """A matrix for each task and method, six at most: that of its row with the most images."""
+    rows = [row for row in rows if row.get("confusions")]
+    rows.sort(key=lambda row: (is_final(row), int(row["train_images"]), int(row["n"])))
+    chosen = {(row["task"], row["method"]): row for row in rows}
+    if not (rows := sorted(chosen.values(), key=lambda row: -float(row["last"]))[:6]):
+        raise InputError("these inputs hold no confusions; probe a folder of 60 classes or fewer")
+    try:
+        matrices = [json.loads(row["confusions"]) for row in rows]
+    except ValueError as error:
+        raise InputError(f"a cell under confusions has been changed: {error}") from error
+    across, side = min(2, len(rows)), 3.5 + 0.2 * max(map(len, matrices))
+    figure = new_figure(side * across, side * math.ceil(len(rows) / across))
+    for i, (row, matrix) in enumerate(zip(rows, matrices, strict=True), start=1):
+        counts = np.array(list(matrix.values()))
+        shares = 100 * counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+        axes = figure.add_subplot(math.ceil(len(rows) / across), across, i)
+        axes.set(xlabel="taken for (% of the class)", ylabel="true class")
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
+        axes.set_xticks(range(len(matrix)), list(matrix), rotation=90, fontsize=8)
+        axes.set_yticks(range(len(matrix)), list(matrix), fontsize=8)
+        for y, x in np.argwhere(shares >= 1):
+            colour = "white" if shares[y, x] > 60 else "black"
+            axes.text(x, y, f"{shares[y, x]:.0f}", ha="center", va="center", size=7, color=colour)
+        title = f"{row['method']}: balanced {row['balanced']}%\n{row['task']}, {row['protocol']}"
+        as_typed(
+            axes.set_title(title, fontsize=9), *axes.get_xticklabels(), *axes.get_yticklabels()
+        )
+    return figure
+
+
+def draw_picture(caption: str, rows: dict[str, Any]) -> Any:
+    """Each row is images (B, 3, S, S) in [0, 1]. Or the only one is a matrix, from -1 to 1."""
+    if "matrix" in rows:
+        figure = new_figure(5.6, 4.8)
+        axes = figure.add_subplot(xlabel="feature of view 2", ylabel="feature of view 1")
+        figure.colorbar(axes.imshow(rows["matrix"].numpy(), cmap="RdBu_r", vmin=-1, vmax=1))
+    else:
+        figure = new_figure(8.5, 0.95 * len(rows) + 0.5)
+        for i, (name, row) in enumerate(rows.items(), start=1):
+            axes = figure.add_subplot(len(rows), 1, i, xticks=[], yticks=[], frame_on=False)
+            gap = (0, 0), (0, 0), (0, 0), (0, row.shape[-1] // 16)
+            strip = np.concatenate(np.pad(row.numpy(), gap, constant_values=1), axis=2)
+            axes.imshow(strip.transpose(1, 2, 0), interpolation="nearest")
+            axes.set_ylabel(name.strip(), rotation=0, ha="right", va="center", fontsize=9)
+    as_typed(figure.suptitle(caption, fontsize=10))
     return figure

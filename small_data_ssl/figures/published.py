@@ -1,101 +1,94 @@
 """The figures that the three papers print, for plot.py to mark beside ours. None is measured here.
 
-Each is keyed by figure, then by panel and series. A panel's title names the task and the protocol,
-so a value appears only beside scores that were measured in the same way.
+Each is keyed by figure, then by the task, protocol and method, with any flags that set it apart.
+So a value appears only beside scores that were measured in the same way.
 """
 
 Curve = dict[float | str | None, float]  # x -> y. A level, such as a random encoder's, has no x
+Curves = dict[tuple[str, ...], Curve]
+
+SIZES = 1000, 2000, 4000, 8000, 16_000, 32_000, 64_000, 100_000
+RATES = 1e-4, 3e-4, 5e-4, 7e-4, 1.5e-3
+EPOCHS = 64, 128, 256, 448, 576, 768, 1000
+STARTS = "final", "selected", "distilled"
+CIFAR = "cifar10", "cifar10-ijepa"
+VTAB = "vtab", "barlow"
+SHALLOW = "--predictor-depth 1"
+FMOW, EUROSAT = "fMoW to fMoW", "fMoW to EuroSAT"
 
 
-def by_size(*values: float) -> Curve:
-    """For the largest sizes, up to 100,000 images."""
-    sizes = (1000, 2000, 4000, 8000, 16_000, 32_000, 64_000, 100_000)
-    return dict(zip(sizes[-len(values) :], values, strict=True))
+def at(places: tuple[float | str, ...], *values: float) -> Curve:
+    """With fewer values than places, they are for the last ones."""
+    return dict(zip(places[-len(values) :], values, strict=True))
 
-
-def by_rate(*values: float) -> Curve:
-    return dict(zip((1e-4, 3e-4, 5e-4, 7e-4, 1.5e-3), values, strict=True))
-
-
-def by_epoch(*values: float) -> Curve:
-    return dict(zip((64, 128, 256, 448, 576, 768, 1000), values, strict=True))
-
-
-def by_start(*values: float) -> Curve:
-    return dict(zip(("final", "selected", "distilled"), values, strict=True))
-
-
-CIFAR = "cifar10, cifar10-ijepa"
-DEEP, SHALLOW = "ijepa", "ijepa --predictor-depth 1"
-FMOW, EUROSAT = "published: fMoW to fMoW", "published: fMoW to EuroSAT"
 
 # The I-JEPA thesis' Table 8, and its text for the random encoder.
-IJEPA: dict[tuple[str, str], Curve] = {
-    (CIFAR, DEEP): by_size(58.77, 61.54, 62.63, 62.51),
-    (CIFAR, SHALLOW): by_size(58.75, 63.58, 64.10, 60.56),
-    (CIFAR, "random"): {None: 37.49},
+IJEPA: Curves = {
+    (*CIFAR, "ijepa"): at(SIZES, 58.77, 61.54, 62.63, 62.51),
+    (*CIFAR, "ijepa", SHALLOW): at(SIZES, 58.75, 63.58, 64.10, 60.56),
+    (*CIFAR, "random"): {None: 37.49},
 }
 
 # The Barlow thesis' kNN at its smoothed peak, before any cooldown: from Yan Olerinskiy's logs for
 # seed 42, and for 8,000 images from its Table 1.
 BARLOW_PEAKS = {1000: 10.0, 4000: 12.5, 8000: 15.3, 16_000: 17.5}
 
-PUBLISHED: dict[str, dict[tuple[str, str], Curve]] = {
+BESIDE: dict[str, Curves] = {
     "curves": {
         # The Barlow thesis' Table 2.
-        ("mean, vtab", "barlow"): by_size(33.7, 34.3, 35.1, 35.4, 36.6, 37.6, 38.5, 39.2),
-        ("mean_natural, vtab", "barlow"): by_size(21.5, 22.7, 24.0, 25.3, 27.6, 29.1, 30.6, 31.9),
-        ("mean_specialized, vtab", "barlow"): by_size(67.9, 68.4, 69.1, 69, 70, 70.3, 70.8, 71.2),
-        ("mean_structured, vtab", "barlow"): by_size(
-            27.2, 27.5, 27.7, 27.3, 27.7, 28.8, 29.3, 29.6
-        ),
-        ("mean, vtab", "random"): {None: 24.4},
-        ("mean_natural, vtab", "random"): {None: 9.5},
-        ("mean_specialized, vtab", "random"): {None: 57.0},
-        ("mean_structured, vtab", "random"): {None: 21.3},
+        ("mean", *VTAB): at(SIZES, 33.7, 34.3, 35.1, 35.4, 36.6, 37.6, 38.5, 39.2),
+        ("mean_natural", *VTAB): at(SIZES, 21.5, 22.7, 24.0, 25.3, 27.6, 29.1, 30.6, 31.9),
+        ("mean_specialized", *VTAB): at(SIZES, 67.9, 68.4, 69.1, 69, 70, 70.3, 70.8, 71.2),
+        ("mean_structured", *VTAB): at(SIZES, 27.2, 27.5, 27.7, 27.3, 27.7, 28.8, 29.3, 29.6),
+        ("mean", "vtab", "random"): {None: 24.4},
+        ("mean_natural", "vtab", "random"): {None: 9.5},
+        ("mean_specialized", "vtab", "random"): {None: 57.0},
+        ("mean_structured", "vtab", "random"): {None: 21.3},
         # A draft and a notebook in that thesis' repository: one seed, and 250 epochs at 100,000.
-        ("cifar10, cifar10-barlow", "barlow"): {1000: 61.4, 4000: 59.9, 100_000: 71.5},
-        ("cifar10, cifar10-barlow", "random"): {None: 40.5},
+        ("cifar10", "cifar10-barlow", "barlow"): {1000: 61.4, 4000: 59.9, 100_000: 71.5},
+        ("cifar10", "cifar10-barlow", "random"): {None: 40.5},
         # The I-JEPA thesis' text on its Figure 3.
-        (CIFAR, "ijepa"): {1000: 32.87, **IJEPA[CIFAR, DEEP]},
-        (CIFAR, "dino"): {100_000: 79.14},
-        (CIFAR, "random"): IJEPA[CIFAR, "random"],
+        (*CIFAR, "ijepa"): {1000: 32.87, **IJEPA[(*CIFAR, "ijepa")]},
+        (*CIFAR, "dino"): {100_000: 79.14},
+        (*CIFAR, "random"): IJEPA[(*CIFAR, "random")],
     },
     "lr": {  # the Barlow thesis' Table 1
-        ("kNN at the selected checkpoint", "barlow"): by_rate(13.9, 14.7, 15.3, 15.8, 3.9),
-        ("effective rank at the budget's end", "barlow"): by_rate(55, 100, 94, 81, 8),
+        ("kNN at the selected checkpoint", "", "barlow"): at(RATES, 13.9, 14.7, 15.3, 15.8, 3.9),
+        ("effective rank at the budget's end", "", "barlow"): at(RATES, 55, 100, 94, 81, 8),
     },
     "overtraining": {  # Yan Olerinskiy's log for 1,000 images and seed 42
-        ("knn", "barlow"): by_epoch(3.88, 4.74, 6.78, 10.28, 9.46, 9.62, 8.40),
-        ("effective_rank", "barlow"): by_epoch(7.7, 12.5, 22.4, 41.3, 59.6, 86.5, 103.5),
+        ("knn", "", "barlow"): at(EPOCHS, 3.88, 4.74, 6.78, 10.28, 9.46, 9.62, 8.40),
+        ("effective_rank", "", "barlow"): at(EPOCHS, 7.7, 12.5, 22.4, 41.3, 59.6, 86.5, 103.5),
     },
-    "peaks": {("kNN", "barlow"): dict(BARLOW_PEAKS.items())},
+    "peaks": {("kNN", "", "barlow"): dict(BARLOW_PEAKS.items())},
     "selection": {  # the Barlow thesis' section 4.5: "about 1.5 points"
-        ("gain from selecting on mean", "barlow"): by_size(1.5, 1.5),
+        ("gain from selecting on mean", "", "barlow"): at(SIZES, 1.5, 1.5),
     },
     "bottleneck": IJEPA,
     "predictor": {  # the I-JEPA thesis' Tables 1 and 2
-        (CIFAR, "ijepa"): {1: 63.58, 2: 63.47, 3: 62.49, 6: 61.54},
-        (CIFAR, "ijepa --predictor-width 384"): {1: 63.49, 6: 60.17},
+        (*CIFAR, "ijepa"): {1: 63.58, 2: 63.47, 3: 62.49, 6: 61.54},
+        (*CIFAR, "ijepa", "--predictor-width 384"): {1: 63.49, 6: 60.17},
     },
     "small": {  # Table 3
-        (CIFAR, DEEP): by_size(32.29, 32.44, 42.83, 54.46, 58.84, 62.58, 67.01, 69.29),
-        (CIFAR, SHALLOW): by_size(29.32, 30.45, 44.04, 52.38, 61.52, 68.81, 70.06, 70.28),
+        (*CIFAR, "ijepa"): at(SIZES, 32.29, 32.44, 42.83, 54.46, 58.84, 62.58, 67.01, 69.29),
+        (*CIFAR, "ijepa", SHALLOW): at(
+            SIZES, 29.32, 30.45, 44.04, 52.38, 61.52, 68.81, 70.06, 70.28
+        ),
     },
     "snapshots": {  # Table 4
-        (CIFAR, "ijepa"): {50: 62.63, 100: 65.03, 150: 64.29, 200: 63.16, 250: 61.73, 300: 61.17},
+        (*CIFAR, "ijepa"): {50: 62.63, 100: 65.03, 150: 64.29, 200: 63.16, 250: 61.73, 300: 61.17},
     },
     "augmentation": {  # Table 5
-        (CIFAR, "ijepa"): {16_000: 58.77, 32_000: 61.54},
-        (CIFAR, "ijepa --jitter 0.25 --blur"): {16_000: 58.50, 32_000: 61.62},
+        (*CIFAR, "ijepa"): {16_000: 58.77, 32_000: 61.54},
+        (*CIFAR, "ijepa", "--jitter 0.25 --blur"): {16_000: 58.50, 32_000: 61.62},
     },
     "updates": {  # Table 6, at each run's last epoch
-        (CIFAR, "ijepa n=32000"): {944: 56.62},
-        (CIFAR, f"{SHALLOW} n=32000"): {944: 57.92},
-        (CIFAR, f"{SHALLOW} n=16000"): {1888: 52.52},
+        (*CIFAR, "ijepa", "n=32000"): {944: 56.62},
+        (*CIFAR, "ijepa", SHALLOW, "n=32000"): {944: 57.92},
+        (*CIFAR, "ijepa", SHALLOW, "n=16000"): {1888: 52.52},
     },
     "diagnostics": {  # Table 7
-        (column, series): {300: value}
+        (column, "", "ijepa", *flags): {300: value}
         for column, values in {
             "knn": (15.51, 17.20),
             "monitor_knn": (49.02, 49.98),
@@ -104,16 +97,22 @@ PUBLISHED: dict[str, dict[tuple[str, str], Curve]] = {
             "cka": (0.757, 0.808),
             "ridge_gap": (-0.00006, 0.00009),
         }.items()
-        for series, value in zip((SHALLOW, DEEP), values, strict=True)
+        for flags, value in zip(([SHALLOW], []), values, strict=True)
     },
     "early-stopping": {  # Table 8
         **IJEPA,
-        (CIFAR, "ijepa --patience 50"): by_size(58.77, 60.45, 60.10, 61.46),
-        (CIFAR, "ijepa --patience 50 --predictor-depth 1"): by_size(60.37, 62.18, 62.66, 61.92),
+        (*CIFAR, "ijepa", "--patience 50"): at(SIZES, 58.77, 60.45, 60.10, 61.46),
+        (*CIFAR, "ijepa", "--patience 50 --predictor-depth 1"): at(
+            SIZES, 60.37, 62.18, 62.66, 61.92
+        ),
     },
-    # The critical-periods paper has other data and larger models, so it gets panels of its own.
+}
+
+# The critical-periods paper has other data and larger models, so it gets panels of its own. These
+# are keyed by the panel's title, and the series.
+APART: dict[str, Curves] = {
     "fisher": {  # its Table 2
-        ("published: closure on fMoW", "epoch of 1,000"): {
+        ("closure on fMoW", "epoch of 1,000"): {
             "simclr": 850,
             "vicreg": 350,
             "dino": 400,
@@ -121,16 +120,16 @@ PUBLISHED: dict[str, dict[tuple[str, str], Curve]] = {
         },
     },
     "deficits": {  # its section 3.2
-        ("published: fMoW", "mean of four methods"): {0: 14, 450: 8, 750: 3},
+        ("fMoW", "mean of four methods"): {0: 14, 450: 8, 750: 3},
     },
     "distillation": {  # its Table 2
-        (FMOW, "simclr"): by_start(61.4, 59.3, 61.6),
-        (FMOW, "vicreg"): by_start(62.1, 61.0, 61.7),
-        (FMOW, "dino"): by_start(70.7, 68.4, 69.2),
-        (FMOW, "mae"): by_start(67.9, 60.9, 63.8),
-        (EUROSAT, "simclr"): by_start(95.8, 96.0, 97.1),
-        (EUROSAT, "vicreg"): by_start(86.4, 93.1, 95.4),
-        (EUROSAT, "dino"): by_start(95.7, 97.5, 97.9),
-        (EUROSAT, "mae"): by_start(93.0, 94.5, 94.7),
+        (FMOW, "simclr"): at(STARTS, 61.4, 59.3, 61.6),
+        (FMOW, "vicreg"): at(STARTS, 62.1, 61.0, 61.7),
+        (FMOW, "dino"): at(STARTS, 70.7, 68.4, 69.2),
+        (FMOW, "mae"): at(STARTS, 67.9, 60.9, 63.8),
+        (EUROSAT, "simclr"): at(STARTS, 95.8, 96.0, 97.1),
+        (EUROSAT, "vicreg"): at(STARTS, 86.4, 93.1, 95.4),
+        (EUROSAT, "dino"): at(STARTS, 95.7, 97.5, 97.9),
+        (EUROSAT, "mae"): at(STARTS, 93.0, 94.5, 94.7),
     },
 }

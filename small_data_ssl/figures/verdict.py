@@ -1,50 +1,86 @@
 """What a table of few-label scores says: a short table, and plain sentences computed from it."""
 
-import re
+import json
+import math
 import shlex
 from collections import defaultdict
 from dataclasses import dataclass
-from statistics import fmean
 
-from small_data_ssl.figures.points import TWIN, Results, is_final
-from small_data_ssl.plumbing import InputError
-from small_data_ssl.scoring.scores import Row
+import numpy as np
+
+from small_data_ssl.cli import InputError
+from small_data_ssl.figures.results import UNTRAINED, Results, Series, is_baseline, is_final
+from small_data_ssl.tables import Row
 
 
 @dataclass
 class Entry:
     """One encoder, under one number of shots: a row for each seed."""
 
-    name: str
+    series: Series
+    n: int  # the images that it learned from: 0 for a baseline, and for an untrained encoder
     rows: list[Row]
 
+    @property
+    def name(self) -> str:
+        return f"{self.series.label}, {self.n} images" if self.n else self.series.label
+
     def mean(self, column: str = "last") -> float:
-        return fmean(float(row[column]) for row in self.rows)
+        return float(np.mean([float(row[column]) for row in self.rows]))
+
+    def parts(self, column: str) -> np.ndarray:
+        return np.mean([json.loads(row[column]) for row in self.rows], axis=0)
+
+    def change(self, name: str) -> str | None:
+        """What its protocol says of `draws`, `bands` and the like."""
+        return dict(change.partition("=")[::2] for change in self.rows[0]["changes"]).get(name)
+
+    @property
+    def seeds_range(self) -> float:
+        return float(np.ptp([float(row["last"]) for row in self.rows]))
 
     @property
     def noise(self) -> float:
         """The seeds' range, or two standard errors from the test images and the draws, if more."""
-        scores, share = [float(row["last"]) for row in self.rows], self.mean() / 100
-        draws = re.search(r"draws=(\d+)", self.rows[0]["protocol"])
-        variance = 100**2 * share * (1 - share) / self.mean("test_images")
-        variance += self.mean("spread") ** 2 / (int(draws[1]) if draws else 1)
-        return max(max(scores) - min(scores), 2 * variance**0.5)
+        variance = self.mean() * (100 - self.mean()) / self.mean("test_images")
+        variance += self.mean("spread") ** 2 / int(self.change("draws") or 1)
+        return max(self.seeds_range, 2 * variance**0.5)
 
-    def lead(self, other: "Entry") -> tuple[float, float]:
-        return self.mean() - other.mean(), max(self.noise, other.noise)
+
+def margin(differences: np.ndarray) -> float:
+    """Half the width of a 95% interval for their mean, by Student's t."""
+    if not (freedom := len(differences) - 1):
+        return 0
+    t = 1.96 + 2.4 / freedom + 2.8 / freedom**2 + 5.5 / freedom**4  # to within 3%
+    return t * float(differences.std(ddof=1)) / math.sqrt(len(differences))
+
+
+def lead(a: Entry, b: Entry) -> tuple[float, float]:
+    """a's lead over b, and its margin. Both met the same test images and draws, so it is paired.
+
+    The margin is never under the seeds' range, nor under three test images: so many could differ
+    though none was seen to.
+    """
+    gap = a.mean() - b.mean()
+    rows, columns = a.rows + b.rows, ("by_fold", "by_draw")
+    is_alike = len({(row["protocol"], row["test_images"]) for row in rows}) == 1
+    if not (is_alike and all(row.get(column) for row in rows for column in columns)):
+        return gap, math.hypot(a.noise, b.noise)  # these cannot be paired
+    paired = math.hypot(*(margin(a.parts(column) - b.parts(column)) for column in columns))
+    return gap, max(paired, a.seeds_range, b.seeds_range, 300 / a.mean("test_images"))
 
 
 def entries(results: Results) -> dict[int, dict[str, Entry]]:
     found: dict[int, dict[str, Entry]] = defaultdict(dict)
-    for row in (row for row in results.rows + results.random if row.get("shots")):
-        name = results.series(row, but="n")
-        if row in results.rows and is_final(row):
-            name += f", {row['n']} images"
-        elif row in results.rows and row["epoch"] == "0":
-            name += TWIN
-        elif row in results.rows:
+    for row in (row for row in results.rows + results.baselines if row.get("shots")):
+        series = results.series(row, but="n")
+        if is_baseline(row) or is_final(row):
+            entry = Entry(series, int(row["n"]), [])
+        elif row["epoch"] == "0":
+            entry = Entry(series._replace(kind=UNTRAINED), 0, [])
+        else:
             continue
-        found[int(row["shots"])].setdefault(name, Entry(name, [])).rows.append(row)
+        found[int(row["shots"])].setdefault(entry.name, entry).rows.append(row)
     if not found:
         raise InputError("a verdict needs the rows of probe.py --shots")
     if len({e.rows[0].get("data") for each in found.values() for e in each.values()}) > 1:
@@ -66,10 +102,25 @@ def table(by_shots: dict[int, dict[str, Entry]]) -> list[str]:
     return lines
 
 
-def compare(lead: float, noise: float, other: str) -> str:
-    if abs(lead) <= noise:
-        return f"level with {other} ({lead:+.1f} points, within the noise of {noise:.1f})"
-    return f"{abs(lead):.1f} points {'above' if lead > 0 else 'below'} {other}"
+def compare(a: Entry, b: Entry) -> str:
+    gap, within = lead(a, b)
+    if abs(gap) <= within:
+        return f"level with {b.name} ({gap:+.1f} +- {within:.1f} points)"
+    return f"{abs(gap):.1f} points {'above' if gap > 0 else 'below'} {b.name}"
+
+
+def images_or_training(full: Entry, smaller: Entry) -> list[str]:
+    """The two have the same flags. Only with --steps among them do they have the same updates."""
+    if not (steps := full.rows[0]["settings"].get("--steps")):
+        return ["The larger sizes also had more updates, so this cannot say what images are worth."]
+    gain, within = lead(full, smaller)
+    step = f"from {smaller.n} to {full.n} images it moves {gain:+.1f} +- {within:.1f} points"
+    start = "More images would help" if gain > within else "No gain from more images shows"
+    said = [f"{start}: with {steps} updates each, {step}."]
+    if np.mean([row.get("rising") == "1" for row in full.rows]) >= 0.5:
+        cure = "may help as well" if gain > within else "is the likelier cure"
+        said.append(f"More training {cure}: at {full.n} images, the kNN was still rising.")
+    return said
 
 
 def sentences(shots: int, found: dict[str, Entry]) -> list[str]:
@@ -77,32 +128,25 @@ def sentences(shots: int, found: dict[str, Entry]) -> list[str]:
     best, row = ranked[0], ranked[0].rows[0]
     said = [f"Use {best.name}: with {shots} labels a class it scores {best.mean():.1f}%."]
     if len(ranked) > 1:
-        said[0] += f" That is {compare(*best.lead(ranked[1]), ranked[1].name)}."
+        said[0] += f" That is {compare(best, ranked[1])}."
     fairest = max(ranked, key=lambda entry: entry.mean("balanced"))
     if fairest.mean("balanced") > best.mean("balanced") + best.noise:
         said.append(f"If rare classes matter, {fairest.name} has the best balanced accuracy.")
-    if not any(name.startswith("timm:") for name in found):
+    if not any(entry.series.method.startswith("timm:") for entry in ranked):
         said.append("No pretrained model was scored, and one may do better.")
-    if trained := [entry for entry in ranked if entry.name.endswith(" images")]:
-        method = trained[0].name.rpartition(", ")[0]
-        curve = [entry for entry in trained if entry.name.rpartition(", ")[0] == method]
-        *smaller, full = sorted(curve, key=lambda entry: entry.mean("n"))
-        rivals = [name for name in (method + TWIN, "colour") if name in found]
-        if gaps := [compare(*full.lead(found[name]), name) for name in rivals]:
-            said.append(f"Pretraining on your images ({full.name}) ends {', and '.join(gaps)}.")
-        if smaller:
-            gain, noise = full.lead(smaller[-1])
-            step = f"from {smaller[-1].mean('n'):.0f} to {full.mean('n'):.0f} images it moves"
-            step += f" {gain:+.1f} points, and its noise is {noise:.1f}"
-            if gain > noise:
-                said.append(f"The curve is still rising: {step}. More images should help.")
-            else:
-                said.append(f"The curve is not rising by more than its noise: {step}.")
+    if trained := [entry for entry in ranked if entry.n]:
+        series = trained[0].series
+        *smaller, full = sorted((e for e in trained if e.series == series), key=lambda e: e.n)
+        rivals = series._replace(kind=UNTRAINED), Series("colour"), Series("patches")
+        if gaps := [compare(full, entry) for entry in ranked if entry.series in rivals]:
+            said.append(f"Pretraining on your images ({full.name}) ends {'; '.join(gaps)}.")
+        said += images_or_training(full, smaller[-1]) if smaller else []
     words = ["python", "probe.py", row["checkpoint"], "--data", row["data"]]
-    for name, value in re.findall(r"\+(label-column|bands)=([^+]+)", row["protocol"]):
-        words += [f"--{name}", value]
-    if row["method"] in ("colour", "pixels"):
+    for name in ("label-column", "bands"):
+        words += [f"--{name}", value] if (value := best.change(name)) else []
+    if row["method"] in ("colour", "pixels", "patches"):
         words += ["--image-size", row["image_size"]]
+    words += ["--arch", row["arch"]] if row["method"] == "patches" else []
     command = shlex.join([*words, "--predict", "NEW_IMAGES", "--out", "labels.csv"])
     return [*said, "To label new images:", f"  {command}"]
 

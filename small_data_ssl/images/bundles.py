@@ -8,16 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
+from small_data_ssl.cli import InputError, note
 from small_data_ssl.images.files import subfolders
 from small_data_ssl.images.layouts import Layout, Listing, image_files, is_vtab_task
 from small_data_ssl.images.names import split_named, words
 from small_data_ssl.images.store import UNLABELLED
-from small_data_ssl.plumbing import InputError, note, read_text
+from small_data_ssl.tables import read_text
 
 VTAB_LISTS = {"train": "train800", "val": "val200", "trainval": "train800val200", "test": "test"}
 
 
-def list_tiny_imagenet(root: Path) -> Listing:
+def list_tiny_imagenet(root: Path) -> Layout:
     """Classes are in sorted order, validation images in the annotations'. test/ has no labels."""
     label = {folder.name: i for i, folder in enumerate(subfolders(root / "train"))}
     train = [f for f in image_files(root / "train", quiet=True) if "/" in f]
@@ -41,7 +42,7 @@ def vtab_tasks(root: Path) -> list[Path]:
     return [root] if is_vtab_task(root) else list(filter(is_vtab_task, subfolders(root)))
 
 
-def list_vtab(task: Path) -> Listing:
+def list_vtab(task: Path) -> Layout:
     listing: Listing = {}
     for split, name in VTAB_LISTS.items():
         listing[split] = []

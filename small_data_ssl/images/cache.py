@@ -4,33 +4,34 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from small_data_ssl.cli import InputError, note
+from small_data_ssl.disk import atomic, digest, locked
 from small_data_ssl.images.decoding import File, as_rgb, write_pixels
 from small_data_ssl.images.files import DECODED
 from small_data_ssl.images.layouts import Layout, Listing
 from small_data_ssl.images.store import AS_IS, UNLABELLED, Images, Reading
-from small_data_ssl.plumbing import InputError, atomic, digest, locked, note
 
 # Raise the number whenever the same file would give other pixels, or the report changes.
-DECODER = 2, bool(find_spec("imagecodecs"))
+DECODER = 3
 
 
 def load_files(
-    root: Path, lister: Callable[[Path], Listing], size: int, cache: Path, how: Reading = AS_IS
+    root: Path, lister: Callable[[Path], Layout], size: int, cache: Path, how: Reading = AS_IS
 ) -> dict[str, Images]:
-    listing = lister(root)
-    names = [name for entries in listing.values() for name, _ in entries]
+    layout = lister(root)
+    names = [name for entries in layout.splits.values() for name, _ in entries]
     if not names:
         raise InputError(f"{root} holds no images")
     version = [stamp(os.path.join(root, name)) for name in names]
-    return decode(root, version, listing, root.joinpath, size, cache, how)
+    return decode(root, version, layout, root.joinpath, size, cache, how)
 
 
 def stamp(path: str | Path) -> tuple[int, int, int] | None:
@@ -42,20 +43,20 @@ def stamp(path: str | Path) -> tuple[int, int, int] | None:
 def decode(
     source: Path,
     version: object,
-    listing: Listing,
+    layout: Layout,
     open_image: Callable[[str], File],
     size: int,
     cache: Path,
     how: Reading = AS_IS,
 ) -> dict[str, Images]:
-    """The listing's splits, memory-mapped from the cache. A new `version` rebuilds the cache."""
+    """The layout's splits, memory-mapped from the cache. A new `version` rebuilds the cache."""
+    listing = layout.splits
     by_split = {split: [name for name, _ in entries] for split, entries in listing.items()}
     names = [name for part in by_split.values() for name in part]
     choices = [choice for choice in (how.bands, how.scales is not None) if choice]
     family = f"{size}px-{digest(str(source), *choices)}"
-    pixels_path = (
-        cache / DECODED / f"{family}-{digest(by_split, version, how.scales, DECODER)}.uint8"
-    )
+    key = digest(by_split, version, how.scales, DECODER)
+    pixels_path = cache / DECODED / f"{family}-{key}.uint8"
     report_path = pixels_path.with_suffix(".json")
     if not (report_path.exists() and pixels_path.exists()):
         with locked(pixels_path.with_name(family)):
@@ -71,9 +72,8 @@ def decode(
     except ValueError as error:
         raise InputError(f"{report_path} is damaged; delete it, and run this again") from error
     kept = {s: [e for e in listing[s] if e[0] not in report["skipped"]] for s in listing}
-    layout = listing if isinstance(listing, Layout) else Layout("a list", listing)
     most = max(label for entries in listing.values() for _, label in entries)
-    layout.classes = layout.classes or [str(label) for label in range(most + 1)]
+    layout = replace(layout, classes=layout.classes or [str(label) for label in range(most + 1)])
     say_what_was_read(source, layout, kept, report)
     if empty := [split for split in listing if listing[split] and not kept[split]]:
         raise InputError(f"none of the {empty[0]} images of {source} could be read")
@@ -81,11 +81,8 @@ def decode(
     if pixels_path.stat().st_size != sum(counts) * 3 * size * size:
         raise InputError(f"{pixels_path} is damaged; delete it, and run this again")
     store = np.asarray(np.memmap(pixels_path, np.uint8, "r")).reshape(-1, 3, size, size)
-    about = (
-        layout.classes,
-        report["scales"],
-        partial(as_rgb, open_image, how.bands, report["scales"]),
-    )
+    original = partial(as_rgb, open_image, how.bands, report["scales"])
+    about = layout.classes, report["scales"], original
     splits = {}
     for split, rows in zip(kept, torch.arange(len(store)).split(counts), strict=True):
         if kept[split]:

@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 from collections.abc import Callable
-from importlib.util import find_spec
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
+from small_data_ssl.cli import InputError, extra, progress
 from small_data_ssl.images import scales, tiffs
 from small_data_ssl.images.scales import Scale
 from small_data_ssl.images.store import AS_IS, Reading
-from small_data_ssl.plumbing import InputError, progress
 
 PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # colour profiles outgrow Pillow's 1 MB
-HIGH_BYTE = f"are 16-bit colour, and may be dark: reading their low byte needs {tiffs.EXTRA}"
 
 File = Path | Image.Image | np.ndarray
 Decoded = Image.Image | np.ndarray  # 8-bit RGB; or deeper, (height, width, 1 or 3)
@@ -109,11 +107,8 @@ def read(file: File, bands: str | None, name: str) -> tuple[Decoded, str]:
             if not isinstance(file, Path):
                 return from_pillow(image, bands, name)
             if image.format == "PNG" and re.search("RGBA?;16", str(vars(image)["tile"])):
-                if not find_spec("imagecodecs"):
-                    return from_pillow(image, bands, name)[0], HIGH_BYTE
-                from imagecodecs import png_decode
-
-                pixels = png_decode(file.read_bytes())
+                codecs = extra("imagecodecs", f"{name}, a PNG of 16-bit colour,")
+                pixels = codecs.png_decode(file.read_bytes())  # Pillow would drop the low byte
                 if bands or (pixels[..., 3:] == 2**16 - 1).all():  # or it is laid on white
                     return pick_bands(pixels, bands or "0,1,2", name), ""
             if image.format != "TIFF" or tiffs.is_for_pillow(image, bool(bands)):
@@ -154,14 +149,3 @@ def pick_bands(pixels: np.ndarray, bands: str | None, name: str) -> Decoded:
         return pixels
     pixels = np.ma.filled(pixels, 0) * np.uint8(255 if pixels.dtype == bool else 1)
     return Image.fromarray(pixels.repeat(3 // len(chosen), axis=2))
-
-
-def fit(image: Image.Image, size: int) -> tuple[np.ndarray, str, str]:
-    """An image, upright and squashed to a square; its kind of number; and what was lost of it.
-
-    The array is (3, S, S) uint8, or (S, S) float for grey images of more than 8 bits.
-    """
-    upright, remark = from_pillow(image, None, "the image")
-    if isinstance(upright, Image.Image):
-        return square(upright, size), "8-bit", remark
-    return scales.resized(scales.as_floats(upright), size)[..., 0], kind_of(upright), remark

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from small_data_ssl.cli import InputError, note
 from small_data_ssl.images.files import is_image
 from small_data_ssl.images.names import IMAGE_WORDS, split_named, words
-from small_data_ssl.plumbing import InputError, note, read_table
+from small_data_ssl.tables import read_table
 
 TABLES = (".csv", ".tsv")
 PREDICTIONS = ("file", "label", "confidence")  # what probe.py --predict writes: no true labels

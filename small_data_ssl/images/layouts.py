@@ -3,31 +3,34 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from small_data_ssl.cli import InputError, note
 from small_data_ssl.images.files import all_files, files_in, is_image, subfolders
 from small_data_ssl.images.labels import TABLES, Column, Finder, Sheet
 from small_data_ssl.images.masks import find_masks
-from small_data_ssl.images.splits import Folder, are_numbered, folder_classes, folder_splits
+from small_data_ssl.images.names import Folder, are_numbered, folder_classes, folder_splits
 from small_data_ssl.images.store import UNLABELLED
-from small_data_ssl.plumbing import InputError, note, read_table
+from small_data_ssl.tables import read_table
 
 Listing = dict[str, list[tuple[str, int]]]  # split -> (name, label) of each image
 
 
-class Layout(Listing):
-    """A listing, with what there is to say about it."""
+@dataclass
+class Layout:
+    """A source's images, with what there is to say about them."""
 
-    def __init__(self, kind: str, listing: Listing, classes: Sequence[str] = ()) -> None:
-        super().__init__(listing)
-        self.kind, self.classes = kind, classes
-        self.left_out: dict[str, list[str]] = {}  # what they are -> files
+    kind: str
+    splits: Listing
+    classes: Sequence[str] = ()  # by default, the labels' numbers
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # what they are -> files
 
 
-def unwrap(folder: Path, classes: Collection[str] = ()) -> Path:
-    """Go down through folders that only hold one other folder, unless that is a known class."""
-    while len(inside := subfolders(folder)) == 1 and inside[0].name not in classes:
+def unwrap(folder: Path) -> Path:
+    """Go down through folders that only hold one other folder."""
+    while len(inside := subfolders(folder)) == 1:
         if is_vtab_task(folder) or any(map(is_image, files_in(folder))):
             break
         folder = inside[0]
@@ -186,4 +189,4 @@ def arrange(root: Path, kind: str, splits: dict[str, str], labels: Column) -> La
     for name in sorted(filter(splits.get, splits), key=lambda name: splits[name] == "unlabelled"):
         split = "train" if splits[name] == "unlabelled" else splits[name]
         listing[split].append((name, number.get(labels.get(name, ""), UNLABELLED)))
-    return Layout(kind + (", in splits" if len(listing) > 1 else ""), listing, classes)
+    return Layout(kind + (", in splits" if len(listing) > 1 else ""), dict(listing), classes)

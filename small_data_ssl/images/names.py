@@ -1,6 +1,13 @@
-"""What the names of folders, files and columns say."""
+"""What names say: the words in them, and which folders are splits and which are classes."""
 
 import re
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+from small_data_ssl.cli import InputError
+
+Folder = tuple[str, ...]  # a path's parts
 
 SPLIT_FOLDERS = dict.fromkeys(("train", "training"), "train")
 SPLIT_FOLDERS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
@@ -24,3 +31,114 @@ def split_named(name: str) -> tuple[str, str]:
         splits -= {"train" if "train" in splits and "unlabelled" in splits else "unlabelled"}
     rest = " ".join(word for word in found if word not in SPLIT_FOLDERS and word not in FILLER)
     return splits.pop() if len(splits) == 1 else "", rest
+
+
+def folder_splits(folders: Collection[Folder]) -> dict[Folder, tuple[str, Folder]]:
+    """For each folder of images: its split or '', and its path with the split's name taken out."""
+    inside: dict[Folder, set[str]] = defaultdict(set)
+    for folder in folders:
+        for depth, name in enumerate(folder):
+            inside[folder[:depth]].add(name)
+    found = {}
+
+    def descend(folder: Folder, split: str, rest: Folder) -> None:
+        found[folder] = split, rest
+        has_folders = {name: (*folder, name) in inside for name in inside.get(folder, ())}
+        named = splits_among(has_folders, alone=not split) if split in ("", "train") else {}
+        for name in has_folders:
+            inner, remainder = named.get(name, (split, name))
+            descend((*folder, name), inner, (*rest, remainder) if remainder else rest)
+
+    descend((), "", ())
+    return {folder: found[folder] for folder in folders}
+
+
+def splits_among(has_folders: dict[str, bool], alone: bool) -> dict[str, tuple[str, str]]:
+    """Of folders side by side, those whose names differ only in the split: seg_train, seg_test.
+
+    One such name alone may be a class. It is a split if it is not shaped like its neighbours.
+    """
+    named = {name: split_named(name) for name in has_folders}
+    found = {name: n for name, n in named.items() if n == ("unlabelled", "")}
+    named = {name: n for name, n in named.items() if name not in found}
+    for name, (split, rest) in named.items():
+        if not split:
+            continue
+        partners = {other for other, same in named.values() if same == rest} - {"", split}
+        alike = [n for n in named if n != name and has_folders[n] == has_folders[name]]
+        could_be_class = rest or any(not words(n) or set(words(n)) - FILLER for n in alike)
+        is_spare = (
+            name.lower() not in SPLIT_FOLDERS
+            and split == "train"
+            and any(SPLIT_FOLDERS.get(other.lower()) == split for other in named)
+        )  # train2/ beside train/
+        if (partners or (alone and not could_be_class)) and not is_spare:
+            found[name] = split, rest
+    return found
+
+
+def class_depth(folders: Collection[Folder], known: Collection[str] = ()) -> int:
+    """How many folders only wrap one other, which is not a known class."""
+    depth = 0
+    while len(names := names_at(folders, depth)) == 1 and names.isdisjoint(known):
+        depth += 1
+    return depth
+
+
+def names_at(folders: Collection[Folder], depth: int) -> set[str]:
+    return {folder[depth] for folder in folders if len(folder) > depth}
+
+
+def are_numbered(names: Collection[str]) -> bool:
+    """Such as images_part_1 and images_part_2, or disk_a and disk_b."""
+    stems = {tuple(word for word in words(name) if len(word) > 1) for name in names}
+    return len(stems) == 1 and bool(stem := stems.pop()) and not {"class", "label"} & set(stem)
+
+
+def folder_classes(
+    root: Path, folders: dict[str, set[Folder]], level: int | None
+) -> dict[tuple[str, Folder], str]:
+    """The class of each split's folders: their first level past any wrappers, or the one given."""
+    train = folders.get("train", set())
+    depth = class_depth(train)
+    classes = names_at(train, depth)
+    if level:
+        classes = names_at(train, depth + level - 1)
+    else:
+        refuse_repeated_classes(root, train, depth)
+        if are_numbered(classes) and IMAGE_WORDS & set(words(min(classes))):
+            return {}
+    if not classes and depth:  # one folder is no labelling, unless another split shows it to be
+        others = [names_at(f, class_depth(f)) for split, f in folders.items() if split != "train"]
+        classes = {n for n in names_at(train, depth - 1) if any(n in other for other in others)}
+    spelling = {name.casefold(): name for name in classes}
+    found = {}
+    for split in folders.keys() - {"unlabelled"} if classes else ():
+        at = (
+            depth if split == "train" and len(classes) > 1 else class_depth(folders[split], classes)
+        )
+        if level and not names_at(folders[split], at) & classes or level and split == "train":
+            at += level - 1
+        for folder in (folder for folder in folders[split] if len(folder) > at):
+            name = folder[at]
+            found[split, folder] = name if name in classes else spelling.get(name.casefold(), name)
+    return found
+
+
+def refuse_repeated_classes(root: Path, folders: Collection[Folder], depth: int) -> None:
+    """site_a/cat and site_b/cat: either level could be the classes."""
+    inner: dict[str, set[str]] = defaultdict(set)
+    for folder in (folder for folder in folders if len(folder) > depth):
+        inner[folder[depth]].update(folder[depth + 1 : depth + 2])
+    names = sorted(name for name in inner if len(inner[name]) > 1)
+    if len(names) < 2 or len(names) <= len(inner) / 2:
+        return
+    shared = sorted(
+        n for n in inner[names[0]] if sum(n in inner[o] for o in names) > len(names) / 2
+    )
+    if len(shared) > 1 and any(words(name) for name in shared) or shared[:2] == ["0", "1"]:
+        raise InputError(
+            f"{root} holds {len(names)} sets, such as {names[0]}/ and {names[1]}/, of the same "
+            f"{len(shared)} classes: {', '.join(shared[:5])}. Give one set as --data, or for all "
+            "of them --label-column folder2. If the sets are the classes, give folder1"
+        )

@@ -1,17 +1,17 @@
 """From what --data names to the images that training, a monitor or a probe asks for."""
 
 import os
-import pickle
 import re
-import tarfile
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
+from torchvision.datasets import CIFAR10
 
+from small_data_ssl.cli import InputError, note
+from small_data_ssl.disk import locked
 from small_data_ssl.images import bundles
 from small_data_ssl.images.archives import DOWNLOADS, download, unzip
 from small_data_ssl.images.bundles import vtab_tasks
@@ -21,11 +21,9 @@ from small_data_ssl.images.labels import TABLES
 from small_data_ssl.images.layouts import Layout, image_files, list_folder, unwrap
 from small_data_ssl.images.shapes import draw_shapes
 from small_data_ssl.images.store import AS_IS, UNLABELLED, Images, Reading, halves, hold_out
-from small_data_ssl.plumbing import InputError
 
 SHAPES = {"train": 4000, "val": 1000, "test": 1000}
 NAMED = ("shapes", *DOWNLOADS)
-CIFAR_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
 
 
 def one_task(source: str, size: int, cache: str, how: Reading = AS_IS) -> dict[str, Images]:
@@ -96,27 +94,40 @@ def probing_split(splits: dict[str, Images], name: str) -> tuple[Images, Images]
 
 def for_export(
     source: str, size: int, cache: str, how: Reading = AS_IS
-) -> Iterator[tuple[str, str, Images]]:
-    """The task, the split and the images of everything in a source, labelled or not, once each."""
+) -> Iterator[tuple[str, dict[str, Images]]]:
+    """Each task's name and splits: everything in a source, labelled or not, once each."""
     for name, load in find_tasks(source, size, Path(cache), how).items():
-        yield from ((name, s, images) for s, images in load().items() if s != "trainval")
+        yield name, {split: images for split, images in load().items() if split != "trainval"}
 
 
-def for_prediction(folder: Path, size: int, cache: str, how: Reading) -> Images:
-    """Every image below a folder, whatever its layout."""
+def for_prediction(
+    source: str, folder: Path, size: int, cache: str, how: Reading
+) -> tuple[Images, Images]:
+    """The source's labelled training images, and every image below a folder of any layout."""
 
     def everything(root: Path) -> Layout:
         return Layout("images to label", {"new": [(n, UNLABELLED) for n in image_files(root)]})
 
     if not folder.is_dir():
         raise InputError(f"--predict takes a folder of images, which {folder} is not")
-    return load_files(Path(os.path.abspath(folder)), everything, size, Path(cache), how)["new"]
+    train = labelled_train(one_task(source, size, cache, how), source)
+    how = how._replace(scales=train.scales)  # or a dim set of images would be brightened
+    new = load_files(Path(os.path.abspath(folder)), everything, size, Path(cache), how)["new"]
+    if new.scales.keys() - train.scales.keys():
+        note(f"warning: {source} has no images of that depth, so these have a scale of their own")
+    return train, new
 
 
 def is_vtab(source: str, cache: str) -> bool:
     if source in NAMED:
         return source == "vtab"
-    return (root := locate(source, Path(cache))).is_dir() and bool(vtab_tasks(root))
+    return (root := as_given(source, Path(cache))).is_dir() and bool(vtab_tasks(unwrap(root)))
+
+
+def contains(source: str, path: Path) -> bool:
+    """Whether what is written at this path would then be read as part of the source."""
+    root = Path(source).expanduser().resolve()
+    return source not in NAMED and path.resolve().is_relative_to(root)
 
 
 def need(splits: dict[str, Images], split: str, source: str) -> Images:
@@ -165,30 +176,22 @@ def as_given(source: str, cache: Path) -> Path:
     return Path(os.path.abspath(path if is_open else unzip(path, cache / UNZIPPED)))
 
 
-def locate(source: str, cache: Path) -> Path:
-    """The same, inside any folders that only wrap it."""
-    return unwrap(path) if (path := as_given(source, cache)).is_dir() else path
-
-
 def load_arrays(path: Path, size: int, cache: Path, how: Reading) -> dict[str, Images]:
     return decode(path, stamp(path), *bundles.list_arrays(path), size, cache, how)
 
 
 def load_cifar10(size: int, cache: Path) -> dict[str, Images]:
-    arrays = {}
-    listing = Layout("CIFAR-10", {"train": [], "test": []}, CIFAR_CLASSES)
-    with tarfile.open(download("cifar10", cache)) as archive, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"dtype\(\): align")  # NumPy 2.4, of these old pickles
-        for member in archive:
-            if "_batch" in Path(member.name).name and (file := archive.extractfile(member)):
-                batch = pickle.load(file, encoding="latin1")  # safe: the checksum has been checked
-                for i, label in enumerate(batch["labels"]):
-                    name = f"{Path(member.name).name}/{i:04d}"
-                    arrays[name] = batch["data"][i].reshape(3, 32, 32).transpose(1, 2, 0)
-                    listing["test" if name.startswith("test") else "train"].append((name, label))
-    listing["train"].sort()  # the archive's batches are not in order
-    version = DOWNLOADS["cifar10"][0]
-    return decode(Path("cifar10"), version, listing, arrays.__getitem__, size, cache)
+    with locked(download("cifar10", cache)):  # torchvision checks that archive, and unpacks it
+        train, test = (CIFAR10(cache, is_train, download=True) for is_train in (True, False))
+    batches = [f"data_batch_{i // 10_000 + 1}/{i % 10_000:04d}" for i in range(len(train))]
+    tested = [f"test_batch/{i:04d}" for i in range(len(test))]
+    listing = {
+        "train": [*zip(batches, train.targets, strict=True)],
+        "test": [*zip(tested, test.targets, strict=True)],
+    }
+    arrays = dict(zip(batches + tested, [*train.data, *test.data], strict=True))
+    layout = Layout("CIFAR-10", listing, train.classes)
+    return decode(Path("cifar10"), 1, layout, arrays.__getitem__, size, cache)
 
 
 def load_shapes(size: int, cache: Path) -> dict[str, Images]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from small_data_ssl import machine
-from small_data_ssl.plumbing import note
+from small_data_ssl.cli import note
 
 UNLABELLED = -1
 

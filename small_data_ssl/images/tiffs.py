@@ -1,19 +1,18 @@
 """TIFFs that are not plain 8-bit: any kind of number, any number of bands. tifffile reads them."""
 
 import logging
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from small_data_ssl.plumbing import InputError
+from small_data_ssl.cli import extra
 
 logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # or a line for each such file
 
 BITS, PHOTOMETRIC, DESCRIPTION, ORIENTATION, SAMPLES, FORMAT = 258, 262, 270, 274, 277, 339  # tags
-NO_DATA = 42113  # GDAL's
-EXTRA = "the tiff extra: pip install tifffile imagecodecs"
+COMPRESSION, NO_DATA = 259, 42113  # the second is GDAL's
+USUAL_COMPRESSIONS = (1, 5, 8, 32773, 32946)  # none, LZW, Deflate, PackBits, and Deflate again
 FRAMES = "have several frames, of which only the first is used; if they are bands, give --bands"
 
 
@@ -23,10 +22,10 @@ def is_tiff(path: Path) -> bool:
 
 
 def is_for_pillow(image: Any, has_bands: bool) -> bool:
-    """Plain 8-bit; or, without the extra, the deep kind that Pillow reads right: simple grey."""
+    """Plain 8-bit, or the deep kind that Pillow reads right: simple grey."""
     tags, bits = image.tag_v2, max(image.tag_v2.get(BITS, (1,)))
     has_channels = has_bands or any(x in str(tags.get(DESCRIPTION)) for x in ("channels=", "SizeC"))
-    is_array = '"shape"' in str(tags.get(DESCRIPTION)) and find_spec("tifffile")  # its own
+    is_array = '"shape"' in str(tags.get(DESCRIPTION))  # as tifffile writes one
     if image.is_animated and (has_channels or is_array):
         return False
     if bits <= 8:
@@ -39,24 +38,15 @@ def is_for_pillow(image: Any, has_bands: bool) -> bool:
     is_right = image.mode.startswith("I;16") or (
         tags.prefix == b"II" and tags.get(FORMAT) in ((2,), (3,))
     )
-    return is_grey and is_right and not (find_spec("tifffile") and find_spec("imagecodecs"))
+    return is_grey and is_right and tags.get(COMPRESSION, 1) in USUAL_COMPRESSIONS
 
 
 def read_tiff(path: Path, has_bands: bool) -> tuple[np.ndarray, str]:
     """(height, width, bands), masked where there is no data, and what was lost of it."""
-    if not find_spec("tifffile"):
-        raise InputError(f"{path} is no plain 8-bit TIFF, so it needs {EXTRA}")
-    import tifffile
-
+    tifffile, _ = (extra(name, f"{path}, no plain TIFF,") for name in ("tifffile", "imagecodecs"))
     with tifffile.TiffFile(path) as file:
         series = file.series[0]
-        page, axes = series.keyframe, series.axes
-        try:
-            pixels = series.asarray()
-        except (ValueError, ImportError, NotImplementedError) as error:
-            if "imagecodecs" in str(error):
-                raise InputError(f"{path} is compressed in a way that needs {EXTRA}") from error
-            raise
+        page, axes, pixels = series.keyframe, series.axes, series.asarray()
         no_data, orientation = page.tags.valueof(NO_DATA), page.tags.valueof(ORIENTATION, 1)
     if axes == "QYX" and pixels.shape[2] < min(pixels.shape[:2]):  # an array, saved as it was
         axes = "YXS"

@@ -10,7 +10,7 @@ from helpers import METHODS, read_csv, scrambled, train
 import common
 import fisher
 import probe
-from small_data_ssl.plumbing import InputError
+from small_data_ssl.cli import InputError
 
 VIT_ONLY = {"mae", "ijepa", "extras.dinov2", "extras.frugal"}
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import METHODS, assert_identical, read_csv, train
+from helpers import METHODS, assert_identical, read_csv, right_on, train
 
 import common
 import probe
-from small_data_ssl.plumbing import InputError
-from small_data_ssl.scoring import scores
+from small_data_ssl import scores
+from small_data_ssl.cli import InputError
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -33,7 +33,7 @@ def test_only_the_window_is_noise(method, data, monkeypatch):
 def test_a_rewind_never_undoes_a_deficit(data, monkeypatch, capsys, deficit, rewind):
     falling = iter(range(99, 0, -1))
     monkeypatch.setattr(
-        common.Monitor, "read", lambda *_: {"knn": next(falling), "effective_rank": 9}
+        common.Monitor, "evaluate", lambda *_: {"knn": next(falling), "effective_rank": 9}
     )
     run = train(data, flags=f"--deficit {deficit}")
     said = capsys.readouterr().err
@@ -49,10 +49,10 @@ def test_a_bad_window_is_refused(data, deficit):
 
 
 def test_sensitivity_is_the_clean_twins_score_less_this_one(data, monkeypatch):
-    flags, accuracies = "--schedule cosine --epochs 2 --eval-every 0", iter([30, 20, 50, 99])
+    flags, accuracies = "--schedule cosine --epochs 2 --eval-every 0", iter([12, 8, 20, 39])
     runs = {"a": "--deficit 0:1", "b": "--deficit 0:1 --lr 0.1", "c": "", "d": "--seed 1"}
     paths = [str(train(data, out, f"{flags} {own}") / "final.pt") for out, own in runs.items()]
-    monkeypatch.setattr(probe, "linear_probe", lambda *_: [100, next(accuracies)])
+    monkeypatch.setattr(probe, "linear_probe", lambda *_: right_on([40, next(accuracies)]))
     probe.main([*paths, "--data", str(data)])
     rows = scores.read(Path("runs/probe.csv"))
     assert [row["sensitivity"] for row in rows] == ["20.00", "", "", ""]

@@ -24,10 +24,10 @@ from helpers import (
 
 import barlow
 import common
-from small_data_ssl import machine
+import probe
+from small_data_ssl import machine, run_folder
+from small_data_ssl.cli import InputError
 from small_data_ssl.images import sources
-from small_data_ssl.plumbing import InputError
-from small_data_ssl.training import checkpoints
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def script_readings(monkeypatch, **columns):
         i = next(count)
         return {"effective_rank": 20} | {c: v[min(i, len(v) - 1)] for c, v in columns.items()}
 
-    monkeypatch.setattr(common.Monitor, "read", read)
+    monkeypatch.setattr(common.Monitor, "evaluate", read)
 
 
 def test_wsd_rates_at_the_thesis_settings():
@@ -97,8 +97,8 @@ def test_cosine_equals_torchs(data, steps):
     ("scores", "best"),
     [([1, 9, 1, 1, 6, 6, 6, 2], 6), ([5, 1, 1], 0), ([1, 2, 3], 2), ([0.1] * 5, 0)],
 )
-def test_best_reading_is_the_first_highest_trailing_mean(scores, best):
-    assert common.best_reading(scores) == best
+def test_best_evaluation_is_the_first_highest_trailing_mean(scores, best):
+    assert common.best_evaluation(scores) == best
 
 
 def test_each_monitor_rewinds_to_its_own_best_and_cools_down(data, steps, monkeypatch):
@@ -213,7 +213,7 @@ def test_a_non_finite_loss_names_its_step_and_keeps_the_last_good_checkpoint(
     monkeypatch.setattr(
         barlow, "barlow_loss", lambda *a: loss(*a) * (math.nan if next(count) == 5 else 1)
     )
-    with pytest.raises(FloatingPointError, match="loss is not finite at step 5;"):
+    with pytest.raises(FloatingPointError, match="loss is not finite by step 6;"):
         train(data)
     assert_identical(
         torch.load("run/last.pt")["model"], torch.load(unbroken / "epoch_0002.pt")["model"]
@@ -222,7 +222,7 @@ def test_a_non_finite_loss_names_its_step_and_keeps_the_last_good_checkpoint(
 
 @pytest.mark.parametrize(("lr", "what"), [("1e30", "features"), ("inf", "weights")])
 def test_an_update_that_ruins_the_weights_is_not_saved(data, lr, what):
-    with pytest.raises(FloatingPointError, match=f"{what} are not finite after step 1;"):
+    with pytest.raises(FloatingPointError, match=f"{what} are not finite by step 1;"):
         train(data, flags=f"--lr {lr} --n 8")
     assert torch.load("run/last.pt")["step"] == 0
 
@@ -256,7 +256,7 @@ def test_progress_and_collapse_are_shown(data, monkeypatch, capsys):
         ("--data nowhere", "nowhere does not exist"),
         ("--image-size 30", "no multiple of the patch"),
         ("--device gpu", "--device gpu is not usable"),
-        ("--monitor vtab --eval-every 0", "--monitor needs readings"),
+        ("--monitor vtab --eval-every 0", "--monitor needs evaluations"),
         ("--lr 0.001 --seed 1", "made with --seed 42, not 1; --lr 0.0005, not 0.001"),
         ("--epochs 4", "made with --epochs 5, not 4"),
         ("--data other", "made with other images"),
@@ -289,12 +289,14 @@ def test_a_mistake_on_the_command_line_is_one_line_and_a_failure(data):
     [
         ({"epochs": 2000, "device": "cpu"}, "barlow_n4000_seed43"),
         ({"lr": 1e-3, "data": "my/scans/"}, "barlow_n4000_seed43_data-scans_lr-0.001"),
+        (barlow.SMALL_RECIPE | {"steps": 9}, "barlow_n4000_seed43_small_steps-9"),
         ({"epochs": 9, "schedule": "cosine"}, "barlow_n4000_seed43_epochs-9_schedule-cosine"),
     ],
 )
 def test_default_folder(settings, name):
     cfg = barlow.Config(n=4000, seed=43, **settings)
-    assert checkpoints.default_folder("barlow", cfg) == Path("runs", name)
+    path = run_folder.default_path("barlow", vars(cfg), vars(barlow.Config()), barlow.SMALL_RECIPE)
+    assert path == Path("runs", name)
 
 
 @pytest.mark.parametrize(
@@ -373,3 +375,43 @@ def test_a_best_checkpoint_newer_than_last_pt_is_not_forgotten(data, monkeypatch
     train(data)
     said = capsys.readouterr().err
     assert "resuming from step 4" in said and "cooldown from step 4" in said
+
+
+@pytest.mark.parametrize("n", [8, 40])
+def test_eval_steps_monitors_every_size_equally_often(data, n):
+    log = read_csv(train(data, flags=f"--n {n} --steps 9 --eval-steps 3") / "log.csv")
+    evaluated = [row["step"] for row in log if row["knn"] and row["phase"] != "cooldown"]
+    assert evaluated == ["0", "3", "6", "9"]
+
+
+def test_a_run_rewinds_and_resumes_in_the_middle_of_an_epoch(data, monkeypatch, steps):
+    script_readings(monkeypatch, knn=[0, 9, 1, 1])
+    train(data, flags="--n 40 --steps 9 --eval-steps 3")
+    assert [step["step"] for step in steps] == [*range(9), *range(3, 8)]
+    assert_identical(steps[9]["tensors"], steps[3]["tensors"])
+
+
+def test_a_knn_on_training_images_meets_no_other_split_and_is_alike_for_every_size(data):
+    names = []
+    for n in (4, 40):
+        cfg = common.Config(n, data=str(data), image_size=8, cache="cache", knn_on="train")
+        monitor = common.Monitor(cfg, *common.subset(cfg), torch.device("cpu"))
+        names.append([*monitor.reference.names, *monitor.queries.names])
+    assert names[0] == names[1] and {name.split("/")[0] for name in names[0]} == {"train"}
+
+
+def test_rising_is_a_slope_of_over_two_standard_errors_in_the_last_half():
+    stats = pytest.importorskip("scipy.stats")
+    curves = (torch.randn(200, 20) + torch.rand(200, 1) * torch.arange(20) / 2).tolist()
+    lines = [stats.linregress(range(10), curve[10:]) for curve in curves]
+    expected = [line.slope > 2 * line.stderr for line in lines]
+    assert list(map(common.is_rising, curves)) == expected and 50 < sum(expected) < 150
+    assert common.is_rising([7.1] * 20) is False and common.is_rising([1, 2, 3, 4, 5]) is None
+
+
+@pytest.mark.parametrize(("late", "rising"), [([5, 6, 7.2, 8], "1"), ([8, 8.2, 7.9, 8], "0")])
+def test_a_score_says_whether_its_run_was_still_rising(data, monkeypatch, late, rising):
+    script_readings(monkeypatch, knn=[0, 1, 2, 3, 4, *late, 99])  # the last is the cooldown's
+    run = train(data, flags="--steps 8 --eval-steps 1")
+    probe.main([str(run / "final.pt"), "--data", str(data), "--protocol", "knn"])
+    assert read_csv("runs/probe.csv")[0]["rising"] == rising

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import common
-import prepare
+from small_data_ssl.images import store
 
 
 @pytest.mark.parametrize(
@@ -51,13 +51,13 @@ def test_every_prefix_is_balanced_for_any_class_sizes():
 
 def numbered(labels):
     rows = torch.arange(len(labels))
-    return prepare.Images(torch.zeros(len(labels), 3, 1, 1), rows, labels, rows.numpy())
+    return store.Images(torch.zeros(len(labels), 3, 1, 1), rows, labels, rows.numpy())
 
 
 def test_halves_and_hold_out_cut_each_class_in_its_own_order():
     for seed in range(50):
         images = numbered(random_labels(seed))
-        parts = *prepare.halves(images), *prepare.hold_out(images)
+        parts = *store.halves(images), *store.hold_out(images)
         for c in images.labels.unique():
             own = images[images.labels == c].names.tolist()
             reference, queries, kept, held = (p[p.labels == c].names.tolist() for p in parts)
@@ -67,6 +67,6 @@ def test_halves_and_hold_out_cut_each_class_in_its_own_order():
 
 @pytest.mark.parametrize(("classes", "each"), [(200, 50), (10, 5000)])  # Tiny-ImageNet, CIFAR-10
 def test_knn_sets_are_5000_and_5000(classes, each):
-    reference, queries = prepare.halves(numbered(torch.arange(classes).repeat(each)))
+    reference, queries = store.halves(numbered(torch.arange(classes).repeat(each)))
     assert reference.names.tolist() == list(range(5000))
     assert queries.names.tolist() == list(range(5000, 10_000))

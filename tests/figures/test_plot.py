@@ -9,10 +9,10 @@ from helpers import METHODS, drawn, scrambled
 import common
 import mae
 import plot
-import prepare
-from small_data_ssl.figures import pictures
-from small_data_ssl.plumbing import InputError, write_csv
-from small_data_ssl.training import augment
+from small_data_ssl import augment
+from small_data_ssl.cli import InputError
+from small_data_ssl.images import sources
+from small_data_ssl.tables import write_csv
 
 
 def table(*rows):
@@ -104,9 +104,9 @@ def test_every_method_shows_its_views(method, finished):
 
 @pytest.fixture
 def subject(data):
-    images = prepare.for_pretraining(str(data), 32, "cache")[0]
+    images = sources.for_pretraining(str(data), 32, "cache")[0]
     model = scrambled(mae.Model(mae.Config(arch="micro", image_size=32, decoder_width=16)))
-    return pictures.Subject("mae", model, model.encoder, images)
+    return plot.Subject("mae", model, model.encoder, images)
 
 
 def test_a_perfect_decoder_reconstructs_the_view(subject, monkeypatch):
@@ -115,7 +115,7 @@ def test_a_perfect_decoder_reconstructs_the_view(subject, monkeypatch):
     truth = (truth - truth.mean(2, keepdim=True)) / (truth.var(2, keepdim=True) + 1e-6).sqrt()
     monkeypatch.setattr(subject.model, "views", lambda _: (view, visible, hidden))
     monkeypatch.setattr(subject.model.decoder, "forward", lambda *_: truth)
-    caption, rows = pictures.reconstructions(subject)
+    caption, rows = plot.reconstructions(subject)
     torch.testing.assert_close(rows["painted in"], rows["view"])
     assert torch.isclose(rows["encoder sees"], rows["view"]).float().mean() == pytest.approx(
         0.25, abs=0.01
@@ -132,12 +132,12 @@ def test_attention_is_timms(subject):
     last.attn_drop.register_forward_hook(lambda _, __, weights: seen.append(weights))
     theirs(images)
     torch.testing.assert_close(
-        pictures.attention_weights(subject.encoder, images), seen[0][:, :, 0, 1:]
+        plot.attention_weights(subject.encoder, images), seen[0][:, :, 0, 1:]
     )
 
 
 def test_neighbours_are_the_nearest_other_images(subject):
-    x, (_, rows) = common.features(subject.encoder, subject.images), pictures.neighbours(subject)
+    x, (_, rows) = common.features(subject.encoder, subject.images), plot.neighbours(subject)
     second = (x - x[3]).norm(dim=1).argsort()[2]
     assert torch.equal(rows["neighbour 2"][3], subject.images.pixels[second] / 255)
 
@@ -161,3 +161,12 @@ def test_a_method_has_one_colour_whatever_else_is_drawn_and_its_twin_shares_it()
     few, many = colours("mae", "byol"), colours("byol", "dino", "barlow", "mae")
     assert few.items() <= many.items() and few["mae"] == few["mae, untrained"]
     assert len({many[method] for method in ("byol", "dino", "barlow", "mae")}) == 4
+
+
+def test_a_point_that_was_still_rising_is_marked_as_a_lower_bound(capsys):
+    rising = {10: "00", 20: "01", 40: "11", 80: ["", ""]}
+    rows = [{"n": n, "seed": s, "best": n, "rising": rising[n][s]} for n in rising for s in (0, 1)]
+    figure = plot.main(["curves", table(*rows), "--no-published"])
+    assert figure.axes[0].collections[-1].get_offsets().tolist() == [[20, 20], [40, 40]]
+    assert "lower bound" in figure.legends[0].get_texts()[-1].get_text()
+    assert capsys.readouterr().out.count("lower bound") == 2

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from helpers import load, save
 
+from small_data_ssl.cli import InputError
 from small_data_ssl.images import layouts, sources
 from small_data_ssl.images.store import Reading
-from small_data_ssl.plumbing import InputError
 
 GREY = {"cat": 60, "dog": 120}
 MASK = np.tri(8, dtype=np.uint8) * 255
@@ -279,12 +279,14 @@ def test_any_tree_is_read_with_every_file_accounted_for_or_refused_in_one_line(s
             assert "\n" not in str(error)
             continue
         outcomes["read"] += 1
-        found = [name for entries in layout.values() for name, _ in entries]
+        found = [name for entries in layout.splits.values() for name, _ in entries]
         found += [name for names in layout.left_out.values() for name in names]
         assert sorted(n for n in found if not (has_table and n == "t.csv")) == sorted(files)
-        tops = {name.split("/")[0] for name, _ in layout.get("train", ())}
+        tops = {name.split("/")[0] for name, _ in layout.splits.get("train", ())}
         assert not ("train" in tops and tops & {"test", "val"})
-        assert all(-1 <= y < len(layout.classes) for entries in layout.values() for _, y in entries)
+        assert all(
+            -1 <= y < len(layout.classes) for entries in layout.splits.values() for _, y in entries
+        )
     assert outcomes["read"] > 70
 
 

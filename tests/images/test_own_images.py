@@ -16,11 +16,10 @@ from helpers import METHODS, ROOT, assert_same_run, read_csv, toy_flags, train
 from PIL import Image
 
 import common
-import prepare
 import probe
-from small_data_ssl.plumbing import InputError
-from small_data_ssl.scoring import scores
-from small_data_ssl.training import augment, checkpoints
+from small_data_ssl import augment, run_folder, scores
+from small_data_ssl.cli import InputError
+from small_data_ssl.images import sources
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -64,13 +63,13 @@ def test_uneven_classes_of_any_names_and_sizes_train_and_are_held_out(capsys):
 def test_a_set_far_larger_than_memory_is_read_a_batch_at_a_time():
     """ImageNet at 224 pixels, 193 GB, as one image repeated."""
     count, image = 1_281_167, np.random.RandomState(0).randint(256, size=(3, 224, 224), dtype="u1")
-    store = np.broadcast_to(image, (count, 3, 224, 224))
+    pixels = np.broadcast_to(image, (count, 3, 224, 224))
     rows = torch.arange(count)
-    train, val = prepare.hold_out(prepare.Images(store, rows, rows % 1000, rows.numpy()))
-    reference, queries = prepare.halves(val)
+    train, val = store.hold_out(store.Images(pixels, rows, rows % 1000, rows.numpy()))
+    reference, queries = store.halves(val)
     train = train.labelled().to(torch.device("cpu"))
     assert (len(train), len(reference), len(queries)) == (count - 50_000, 5000, 5000)
-    assert train.store is store and (next(train.split(4)).numpy() == image).all()
+    assert train.store is pixels and (next(train.split(4)).numpy() == image).all()
 
 
 def test_features_and_distances_go_in_bounded_chunks(monkeypatch):
@@ -111,7 +110,7 @@ def test_export_gives_each_file_its_own_feature(method, data, finished):
     [
         ("random random --export a.npz", "takes one checkpoint"),
         ("random --export final.pt", "writes a .npz file"),
-        ("random --protocol finetune --layers", "are for frozen features"),
+        ("random --protocol finetune --layers", "frozen features"),
         ("random --teacher a.pt", "needs --protocol distill"),
         ("random --protocol distill", "needs a --teacher"),
         ("random --tasks eurosat", "has no task 'eurosat', only pictures"),
@@ -155,7 +154,7 @@ def test_ctrl_c_leaves_a_run_that_resumes(data, finished):
 def die_while_decoding(folder, data):
     os.chdir(folder)
     os.fsync = lambda _: os._exit(9)
-    prepare.for_pretraining(str(data), 8, "cache")
+    sources.for_pretraining(str(data), 8, "cache")
 
 
 def test_the_cache_survives_a_kill(processes, tmp_path, data):
@@ -163,13 +162,13 @@ def test_the_cache_survives_a_kill(processes, tmp_path, data):
     child.start()
     child.join()
     assert child.exitcode == 9 and any(Path("cache").rglob("*.partial"))
-    after, fresh = (prepare.for_pretraining(str(data), 8, cache)[0] for cache in ("cache", "fresh"))
+    after, fresh = (sources.for_pretraining(str(data), 8, cache)[0] for cache in ("cache", "fresh"))
     assert torch.equal(after.pixels, fresh.pixels) and not any(Path("cache").rglob("*.partial"))
 
 
 def busy_job(folder, archive, name):
     os.chdir(folder)
-    images = prepare.for_pretraining(archive, 8, "cache")[0]
+    images = sources.for_pretraining(archive, 8, "cache")[0]
     row = dict.fromkeys(scores.IDENTITY, "") | {"n": images.fingerprint(), "best": 1, "last": 1}
     row["method"] = "barlow"
     for i in range(25):
@@ -183,13 +182,13 @@ def test_jobs_side_by_side_share_a_cache_and_a_table(processes, tmp_path, data):
         child.start()
     for child in children:
         child.join()
-    rows, expected = read_csv("scores.csv"), prepare.for_pretraining(str(data), 8, "fresh")[0]
+    rows, expected = read_csv("scores.csv"), sources.for_pretraining(str(data), 8, "fresh")[0]
     assert len({row["checkpoint"] for row in rows}) == 75
     assert {row["n"] for row in rows} == {str(expected.fingerprint())}
 
 
 def hold(folder):
-    with checkpoints.sole_writer(folder / "run"):
+    with run_folder.sole_writer(folder / "run"):
         (folder / "held").touch()
         time.sleep(2.5)
         (folder / "held").write_text("untouched" * (not (folder / "run/log.csv").exists()))

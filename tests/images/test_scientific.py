@@ -1,5 +1,7 @@
 """TIFFs of every kind of number and band, and the one scale that turns a source into bytes."""
 
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +10,7 @@ import torch
 from helpers import load, save
 from PIL import Image
 
-from small_data_ssl.images import tiffs
-from small_data_ssl.plumbing import InputError
+from small_data_ssl.cli import InputError
 
 tifffile = pytest.importorskip("tifffile")
 
@@ -133,14 +134,23 @@ def test_without_outliers_the_pixels_are_those_of_the_first_release():
 
 
 def test_without_the_extra_one_line_names_it_and_simple_grey_still_reads(monkeypatch):
-    monkeypatch.setattr(tiffs, "find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "tifffile", None)
     write((900 * RAMP).astype("u2"))
     assert np.abs(read() - RAMP).max() < 0.01
     write(RAMP)
-    with pytest.raises(InputError, match="x.tif is no plain 8-bit TIFF.*pip install tifffile"):
+    with pytest.raises(InputError, match="x.tif.*pip install tifffile"):
         read()
 
 
 def test_a_png_with_a_large_colour_profile_is_read():
     save("set/x.png", Image.new("RGB", (8, 8), "white"), icc_profile=bytes(3_000_000))
     assert (read() == 1).all()
+
+
+def test_what_is_installed_changes_neither_the_pixels_nor_the_cache(monkeypatch):
+    write((900 * RAMP).astype("u2"), compression="lzw")
+    pixels, files = read(), sorted(Path("cache").rglob("*"))
+    shutil.rmtree("cache")
+    for package in ("tifffile", "imagecodecs"):
+        monkeypatch.setitem(sys.modules, package, None)
+    assert (read() == pixels).all() and sorted(Path("cache").rglob("*")) == files

@@ -8,6 +8,7 @@ import os
 import pickle
 import shutil
 import struct
+import sys
 import tarfile
 import threading
 import zipfile
@@ -22,9 +23,8 @@ from helpers import load, save, summary, write_vtab
 from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor, resize
 
-import prepare
-from small_data_ssl.images import sources
-from small_data_ssl.plumbing import InputError
+from small_data_ssl.cli import InputError
+from small_data_ssl.images import archives, sources
 
 
 def visible(folder):
@@ -79,7 +79,7 @@ def test_splits_may_be_wrapped_and_a_test_split_unlabelled():
     for name, grey in {"train/train/a/1": 1, "train/train/b/2": 2, "val/val/b/3": 3}.items():
         save(f"set/{name}.png", grey)
     save("set/test/unknown/4.png", 4)
-    _, train, test = next(prepare.for_probe("set", 8, "cache"))
+    _, train, test = next(sources.for_probe("set", 8, "cache"))
     assert (summary(train), summary(test)) == ([(1, 0), (2, 1)], [(3, 1)])
 
 
@@ -99,8 +99,8 @@ def test_a_class_may_be_called_train():
 def test_loose_images_train_but_are_not_probed(data):
     shutil.copytree(data / "train", "set")
     save("set/preview.png")
-    train, val = prepare.for_pretraining("set", 8, "cache")
-    _, probed, test = next(prepare.for_probe("set", 8, "cache"))
+    train, val = sources.for_pretraining("set", 8, "cache")
+    _, probed, test = next(sources.for_probe("set", 8, "cache"))
     assert (len(train), len(val), len(probed)) == (33, 8, 32)
     assert list(test.names) == list(val.names) and not set(val.names) & set(train.names)
 
@@ -108,11 +108,11 @@ def test_loose_images_train_but_are_not_probed(data):
 def test_no_monitor_ever_sees_the_test_split(data):
     shutil.copytree(data, "set", ignore=shutil.ignore_patterns("val"))
     seen = (
-        *prepare.for_pretraining("set", 8, "cache"),
-        *next(prepare.for_monitor("set", 8, "cache")),
+        *sources.for_pretraining("set", 8, "cache"),
+        *next(sources.for_monitor("set", 8, "cache")),
     )
     assert all(len(part) and name.startswith("train/") for part in seen for name in part.names)
-    assert all(n.startswith("test/") for n in next(prepare.for_probe("set", 8, "cache"))[2].names)
+    assert all(n.startswith("test/") for n in next(sources.for_probe("set", 8, "cache"))[2].names)
 
 
 def test_label_lists_as_people_save_them():
@@ -203,7 +203,7 @@ def test_deep_grey_keeps_its_gradient_on_one_scale(dtype, suffix, unit):
     assert (splits["test"].pixels[0].numpy() == ramp + 150).all()
 
 
-def test_frames_are_named_and_a_16_bit_colour_png_is_read_whole(capsys):
+def test_frames_are_named_and_a_16_bit_colour_png_is_read_whole(capsys, monkeypatch):
     pytest.importorskip("imagecodecs")
 
     def chunk(data):
@@ -215,6 +215,10 @@ def test_frames_are_named_and_a_16_bit_colour_png_is_read_whole(capsys):
     Path("set/deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
     assert load("set")["train"].pixels[0, :, 0, 0].tolist() == [0, 51, 255]
     assert "stack.tif, have several frames" in capsys.readouterr().err
+    shutil.rmtree("cache")
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    with pytest.raises(InputError, match="deep.png.*pip install imagecodecs"):
+        load("set")
 
 
 def test_damaged_files_are_skipped_and_named_every_time(monkeypatch, capsys):
@@ -356,9 +360,9 @@ def archive(server, monkeypatch):
     """A small Tiny-ImageNet, which is on neither its host nor its mirror yet."""
     write_tiny_imagenet(Path("parent/tiny-imagenet-200"))
     path = Path(shutil.make_archive("set", "zip", "parent"))
-    checksum = "sha256:" + hashlib.sha256(path.read_bytes()).hexdigest()
+    checksum = hashlib.sha256(path.read_bytes()).hexdigest()
     entry = checksum, f"{server}/set.zip", f"{server}/mirror.zip"
-    monkeypatch.setitem(prepare.DOWNLOADS, "tiny-imagenet", entry)
+    monkeypatch.setitem(archives.DOWNLOADS, "tiny-imagenet", entry)
     return path
 
 
@@ -374,8 +378,8 @@ def test_a_failed_download_says_what_to_do_and_that_works(archive):
     with pytest.raises(InputError, match=r"404.* or http\S+mirror.zip .*put it at cache.set.zip$"):
         load("tiny-imagenet")
     assert not visible("cache")
-    Path("cache/set.zip").write_bytes(archive.read_bytes()[:-1])
-    with pytest.raises(InputError, match="fails its checksum"):
+    Path("cache/set.zip").write_bytes(archive.read_bytes()[:-99])
+    with pytest.raises(InputError, match="set.zip is neither a folder nor a readable zip"):
         load("tiny-imagenet")
     shutil.copy(archive, "cache/set.zip")
     assert_is_tiny_imagenet(load("tiny-imagenet"))
@@ -383,21 +387,21 @@ def test_a_failed_download_says_what_to_do_and_that_works(archive):
 
 def test_cifar10_archive(server, monkeypatch):
     rows = np.random.RandomState(0).randint(256, size=(3, 3072), dtype=np.uint8)
-    with tarfile.open("served/cifar.tar.gz", "w:gz") as tar:
-        for name, i in (
-            ("data_batch_2", 1),
-            ("test_batch", 2),
-            ("batches.meta", 0),
-            ("data_batch_1", 0),
-        ):
-            batch = pickle.dumps({"data": rows[i : i + 1], "labels": [i + 5]})
+    files = {"batches.meta": {"label_names": list("abcdefghij")}}
+    for i, name in enumerate(("data_batch_1", "data_batch_2", "test_batch")):
+        files[name] = {"data": rows[i : i + 1], "labels": [i + 5]}
+    with tarfile.open("served/cifar-10-python.tar.gz", "w:gz") as tar:
+        for name, content in files.items():
             member = tarfile.TarInfo(f"cifar-10-batches-py/{name}")
-            member.size = len(batch)
-            tar.addfile(member, io.BytesIO(batch))
-    checksum = "md5:" + hashlib.md5(Path("served/cifar.tar.gz").read_bytes()).hexdigest()
-    monkeypatch.setitem(prepare.DOWNLOADS, "cifar10", (checksum, f"{server}/cifar.tar.gz"))
-    _, train, test = next(prepare.for_probe("cifar10", 32, "cache"))
+            member.size = len(content := pickle.dumps(content))
+            tar.addfile(member, io.BytesIO(content))
+    meta, *batches = ([n, hashlib.md5(pickle.dumps(x)).hexdigest()] for n, x in files.items())
+    whole, url = Path(tar.name).read_bytes(), f"{server}/cifar-10-python.tar.gz"
+    monkeypatch.setitem(archives.DOWNLOADS, "cifar10", (hashlib.sha256(whole).hexdigest(), url))
+    known = {"url": url, "tgz_md5": hashlib.md5(whole).hexdigest()}
+    known |= {"train_list": batches[:2], "test_list": batches[2:]}
+    for name, value in (known | {"meta": sources.CIFAR10.meta | {"md5": meta[1]}}).items():
+        monkeypatch.setattr(sources.CIFAR10, name, value)
+    _, train, test = next(sources.for_probe("cifar10", 32, "cache"))
     assert (train.labels.tolist(), test.labels.tolist()) == ([5, 6], [7])
-    assert (
-        torch.cat([train.pixels, test.pixels]).flatten(1).numpy() == rows
-    ).all()  # R, G, B planes
+    assert (torch.cat([train.pixels, test.pixels]).flatten(1).numpy() == rows).all()  # R, G, B

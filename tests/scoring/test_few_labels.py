@@ -1,8 +1,7 @@
-"""Few-label scores, the baselines, predictions, and the verdict that is drawn from them."""
+"""Few-label scores, the baselines, and predictions."""
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +11,8 @@ from PIL import Image
 
 import plot
 import probe
+from small_data_ssl.cli import InputError
 from small_data_ssl.images import sources
-from small_data_ssl.plumbing import InputError, write_csv
-from small_data_ssl.scoring import few_labels
 
 
 def scikit(x, y):
@@ -34,9 +32,7 @@ def test_the_regression_is_scikit_learns_at_any_scale(count, classes):
     expected = scikit(x[:count].numpy(), y[:count].numpy())
     for scale in (1, torch.logspace(-6, 6, 20)):
         scaled = torch.cat([x * scale, torch.ones(len(x), 1)], dim=1)
-        labels, confidence = few_labels.logistic_regression(scaled[:count], y[:count])(
-            scaled[count:]
-        )
+        labels, confidence = probe.logistic_regression(scaled[:count], y[:count], scaled[count:])
         assert labels.tolist() == expected.predict(x[count:].numpy()).tolist()
         assert confidence.numpy() == pytest.approx(
             expected.predict_proba(x[count:].numpy()).max(1), abs=1e-3
@@ -51,12 +47,15 @@ def test_shots_are_the_mean_and_spread_of_scikit_learn_on_balanced_draws(data, f
     x, x_test = (exported["features"][exported["splits"] == split] for split in ("train", "test"))
     y, y_test = (exported["labels"][exported["splits"] == split] for split in ("train", "test"))
     for row, shots in zip(read_csv("runs/probe.csv"), (2, 5), strict=True):
-        draws = few_labels.draws(train, shots, 3).numpy()
+        draws = probe.draw_labels(train, shots, 3).numpy()
         assert all(np.bincount(y[rows]).tolist() == [shots] * 4 for rows in draws)
         assert len({frozenset(rows) for rows in draws}) == 3
         scores = [100 * scikit(x[rows], y[rows]).score(x_test, y_test) for rows in draws]
         expected = pytest.approx([shots, np.mean(scores), np.std(scores, ddof=1)], abs=0.01)
         assert [float(row[column]) for column in ("shots", "last", "spread")] == expected
+        assert json.loads(row["by_draw"]) == pytest.approx(scores)
+        fold = [scikit(x[rows], y[rows]).score(x_test[3::20], y_test[3::20]) for rows in draws]
+        assert json.loads(row["by_fold"])[3] == pytest.approx(100 * np.mean(fold), abs=0.01)
 
 
 @pytest.fixture
@@ -138,39 +137,3 @@ def test_timm_features_are_those_of_its_own_pipeline_on_the_original_files(hub, 
     torch.testing.assert_close(
         found, expected, atol=1e-4 * float(expected.detach().max()), rtol=1e-3
     )
-
-
-@pytest.mark.parametrize(
-    ("full", "timm", "expected"),
-    [
-        (
-            70,
-            90,
-            ["Use timm:x", "20.0 points above frugal, 400", "still rising", "probe.py timm:x"],
-        ),
-        (
-            61,
-            40,
-            [
-                "Use frugal, 400",
-                "level with frugal, 100",
-                "not rising",
-                "probe.py n400/s1/final.pt",
-            ],
-        ),
-    ],
-)
-def test_the_verdict_follows_the_figures(capsys, full, timm, expected):
-    usual = {"task": "t", "data": "my set", "protocol": "logistic+shots=10+draws=4+bands=3,2,1"}
-    usual |= {"shots": 10, "spread": 1, "test_images": 1000, "epoch": 9, "seed": 1, "n": 0}
-    rows = [{"checkpoint": "timm:x", "method": "timm:x", "last": timm}]
-    for seed, gap in ((1, -0.5), (2, 0.5)):
-        for n, last in ((100, 60), (400, full)):
-            path = f"n{n}/s{seed}/final.pt"
-            rows.append(
-                {"checkpoint": path, "method": "frugal", "n": n, "seed": seed, "last": last + gap}
-            )
-    write_csv(Path("p.csv"), [usual | r | {"best": r["last"], "balanced": r["last"]} for r in rows])
-    plot.main(["verdict", "p.csv"])
-    said = capsys.readouterr().out
-    assert all(words in said for words in [*expected, "--data 'my set' --bands 3,2,1 --predict"])

@@ -9,11 +9,10 @@ import torch
 from helpers import assert_identical, assert_same_loss, read_csv, scrambled, write_vtab
 
 import common
-import prepare
 import probe
-from small_data_ssl.plumbing import InputError
-from small_data_ssl.scoring import finetune
-from small_data_ssl.training.resnet import ResNet50
+from small_data_ssl.cli import InputError
+from small_data_ssl.images import sources
+from small_data_ssl.networks import ResNet50
 
 
 def outputs_of(modules, encoder, images):
@@ -37,14 +36,14 @@ def test_the_distillation_term_is_equation_5(cls_token):
     for ours, theirs in pairs:
         for gap in ours - theirs.detach():
             expected += (gap[0] if cls_token else gap.mean(dim=0)).norm() ** 2 / 3
-    loss = finetune.distillation_loss(list(student.layers(images)), teacher, images)
+    loss = probe.distillation_loss(list(student.layers(images)), probe.Teacher(teacher, 1), images)
     assert_same_loss(loss, expected, list(student.blocks[2].parameters()))
 
 
 def test_the_relative_term_is_a_share_of_the_teachers_length():
     teacher, images = scrambled(common.ViT("micro", 16)), torch.randn(3, 3, 16, 16)
     half_again = [1.5 * x for x in teacher.layers(images)]
-    loss = finetune.distillation_loss(half_again, teacher, images, relative=True)
+    loss = probe.distillation_loss(half_again, probe.Teacher(teacher, 1, relative=True), images)
     assert loss.item() == pytest.approx(0.25)
 
 
@@ -68,8 +67,8 @@ def test_it_is_zero_for_a_twin_and_reaches_no_later_layer(arch):
     student, teacher = (common.encoder(common.Config(arch=arch, image_size=16)) for _ in "st")
     images = torch.randn(3, 3, 16, 16)
     layers = list(student.layers(images))
-    assert finetune.distillation_loss(layers, student, images) == 0
-    finetune.distillation_loss(layers, teacher, images).backward()
+    assert probe.distillation_loss(layers, probe.Teacher(student), images) == 0
+    probe.distillation_loss(layers, probe.Teacher(teacher), images).backward()
     later = ("blocks.3", "norm", "layer2", "layer3", "layer4")
     for name, parameter in student.named_parameters():
         assert (parameter.grad is None) == name.startswith(later), name
@@ -78,7 +77,7 @@ def test_it_is_zero_for_a_twin_and_reaches_no_later_layer(arch):
 
 @pytest.fixture
 def task():
-    return next(prepare.for_probe(str(write_vtab(Path("bundle"), ["task"])), 8, "cache"))[1:]
+    return next(sources.for_probe(str(write_vtab(Path("bundle"), ["task"])), 8, "cache"))[1:]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +94,8 @@ def test_the_optimisers_are_the_papers(task, monkeypatch, arch, distill, kind, l
         torch.GradScaler, "step", lambda _, o: steps.append(dict(o.param_groups[0], kind=type(o)))
     )
     encoder = common.encoder(common.Config(arch=arch, image_size=8))
-    finetune.finetune(encoder, *task, epochs=1, batch_size=5, teacher=encoder if distill else None)
+    teacher = probe.Teacher(encoder) if distill else None
+    probe.finetune(encoder, *task, 3, probe.Protocol(epochs=1, batch_size=5), teacher)
     wave = [lr * (1 + math.cos(math.pi * i / 3)) / 2 for i in range(3)]
     assert [step["lr"] for step in steps] == pytest.approx(wave)
     assert (steps[0]["kind"], steps[0]["weight_decay"]) == (kind, decay)
@@ -108,11 +108,11 @@ def test_every_weight_of_a_copy_trains_and_a_teacher_pulls_the_early_ones(task, 
     before, gaps = {name: x.clone() for name, x in start.state_dict().items()}, []
     images = common.normalize(task[0].pixels / 255)
     for weight in (0, 0.5):
-        accuracies = finetune.finetune(
-            start, *task, epochs=25, lr=3e-3, teacher=teacher, weight=weight
-        )
-        assert accuracies[-1] == pytest.approx(200 / 3)  # all that training's two classes allow
-        gaps.append(finetune.distillation_loss(list(tuned[-1].layers(images)), teacher, images))
+        pull, how = probe.Teacher(teacher, weight), probe.Protocol(epochs=25, lr=3e-3)
+        predictions, _ = probe.finetune(start, *task, 3, how, pull)
+        assert (predictions[-1] == task[1].labels).sum() == 4  # all that two classes allow
+        layers = list(tuned[-1].layers(images))
+        gaps.append(probe.distillation_loss(layers, probe.Teacher(teacher), images))
     assert gaps[1] < gaps[0] / 5
     assert_identical(start.state_dict(), before)
     assert not any(

@@ -4,7 +4,6 @@ import itertools
 import math
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,9 +15,9 @@ import barlow
 import common
 import fisher
 import mae
-import prepare
-from small_data_ssl.plumbing import InputError
-from small_data_ssl.scoring import closure, methods
+from small_data_ssl import closure, scripts
+from small_data_ssl.cli import InputError
+from small_data_ssl.images import store
 
 
 def squared_norm(output, weights, direction=None):
@@ -54,8 +53,8 @@ def test_the_batch_estimate_and_its_error_match_all_possible_batches():
     w, colours = model.encoder.weight.detach()[0].numpy(), pixels.flatten(1).numpy() / 255
     means = [colours[list(pair)].mean(axis=0) for pair in itertools.combinations(range(5), 2)]
     exact = np.array([(w @ m) ** 2 * (m @ m) for m in means])
-    images = prepare.Images(pixels, torch.arange(5), torch.zeros(5), np.arange(5))
-    args = SimpleNamespace(batches=1000, seed=0, estimator="batch")
+    images = store.Images(pixels, torch.arange(5), torch.zeros(5), np.arange(5))
+    args = fisher.Config((), batches=1000)
     samples = list(fisher.estimates(model, images, 2, args))
     assert all(np.isclose(sample["embedding"], exact, rtol=1e-4).any() for sample in samples)
     row = fisher.summarize(samples)
@@ -73,7 +72,7 @@ def test_for_a_mean_over_images_the_image_estimate_is_the_empirical_fisher_trace
 
 @pytest.mark.parametrize("method", ["barlow", "extras.simclr"])  # two passes, and one for both
 def test_for_a_coupled_loss_it_sums_each_images_share_over_its_views(method):
-    script = methods.import_script(ROOT / f"{method.replace('.', '/')}.py")
+    script = scripts.load(ROOT / f"{method.replace('.', '/')}.py")
     model, outputs = scrambled(script.Model(script.Config(arch="micro", image_size=8))), []
     views = model.views(torch.rand(4, 3, 8, 8))
     with model.encoder.register_forward_hook(lambda _, __, output: outputs.append(output)):
@@ -119,7 +118,7 @@ def test_closure_is_found_at_the_knee(every, noise):
     for seed in range(10):
         values = 1e6 * hump(epochs) * np.random.RandomState(seed).lognormal(0, noise, len(epochs))
         values[0] = 1e9  # an untrained network's
-        peak, closed = closure.find(epochs, values, closure.Rule())
+        peak, closed = closure.describe(epochs, values, closure.Rule())[:2]
         assert 50 <= peak <= 200 and 380 <= closed <= 500
 
 
@@ -138,7 +137,7 @@ def test_closure_is_found_at_the_knee(every, noise):
 def test_other_curves_do_not_close(curve, every):
     epochs = np.arange(0, 1001, every)
     noise = np.random.RandomState(0).lognormal(0, 0.02, len(epochs))
-    assert closure.find(epochs, curve(epochs) * noise, closure.Rule())[1] is None
+    assert closure.describe(epochs, curve(epochs) * noise, closure.Rule())[1] is None
 
 
 READINGS = [(1, 0.3), (1, 0.05), (10, 0.1), (25, 0.05), (50, 0.03)]  # every so many epochs, noise
@@ -183,15 +182,15 @@ def test_noise_alone_has_no_shape(every, noise):
 
 def test_one_high_reading_is_not_its_own_closure():
     values = [5.5, 6.6, 6.4, 7.7, 10.6, 20.5, 9.8, 15.3, 12.2, 11.3, 11.4, 10.7]
-    peak, closed = closure.find(range(2, 25, 2), values, closure.Rule())
+    peak, closed = closure.describe(range(2, 25, 2), values, closure.Rule())[:2]
     assert peak == 12 and (closed is None or closed > 16)
 
 
 def test_a_pause_shorter_than_p_readings_is_no_closure():
     values = [5, 10, 10, 8, 6, 6, 6, 6, 4, 2, 2, 2, 2, 2, 2]
-    assert closure.find(range(1, 16), values, closure.Rule(patience=3))[1] == 11
-    assert closure.find(range(1, 16), values, closure.Rule(patience=2))[1] == 6
-    assert closure.find([0, 1, 2], [3, 2, 1], closure.Rule()) == (None, None)
+    assert closure.describe(range(1, 16), values, closure.Rule(patience=3))[1] == 11
+    assert closure.describe(range(1, 16), values, closure.Rule(patience=2))[1] == 6
+    assert closure.describe([0, 1, 2], [3, 2, 1], closure.Rule())[:2] == (None, None)
 
 
 # The command
@@ -220,7 +219,7 @@ def test_the_trace_is_the_squared_gradient_norm_that_training_logs(data, monkeyp
     Path(run).write_text(
         Path(run).read_text().replace("view(solarize=0.0), view(solarize=0.2)", "images, images**2")
     )
-    script = methods.import_script(Path(run))
+    script = scripts.load(Path(run))
     flags = "--n 8 --schedule cosine --epochs 2 --save-every 1 --eval-every 0"
     script.main(common.parse(script.Config, toy_flags("barlow", data, "run", flags)))
     assert torch.load("run/final.pt")["method"] == "mine"
@@ -266,7 +265,11 @@ def test_the_log_selects_the_first_snapshot_from_closure_on(finished, capsys):
     ("change", "flags", "cause"),
     [
         ({"method": "gone"}, "", "made by gone.py; give its path with --script"),
-        ({"method": "probe"}, "", "made by probe.py"),  # no checkpoint gets other code imported
+        (
+            {"method": "probe"},
+            "",
+            "probe.py is no method script",
+        ),  # no checkpoint gets other code imported
         ({"method": "mae"}, "", "does not fit"),
         ({"fingerprint": 0}, "", "holds other images"),
         ({}, "--data nowhere", "nowhere does not exist.* give --data"),
@@ -284,7 +287,7 @@ def test_bad_input_is_named(finished, change, flags, cause):
 def test_a_checkpoint_cannot_get_another_program_run(finished):
     Path("tidy.py").write_text("open('ran', 'w').close()  # run = common.Run(")
     torch.save(torch.load(finished("barlow") / "final.pt") | {"method": "tidy"}, "one.pt")
-    with pytest.raises(InputError, match="made by tidy.py"):
+    with pytest.raises(InputError, match="tidy.py is no method script"):
         fisher.main(["one.pt"])
     assert not Path("ran").exists()
 
@@ -292,7 +295,9 @@ def test_a_checkpoint_cannot_get_another_program_run(finished):
 def test_a_script_is_known_by_what_it_defines():
     Path("mine.py").write_text("from barlow import Config, Model, main")
     Path("other.py").write_text("class Model: ...")
-    assert methods.is_method(Path("mine.py")) and not methods.is_method(Path("other.py"))
+    assert scripts.load(Path("mine.py")).Model is barlow.Model
+    with pytest.raises(InputError, match="no method script"):
+        scripts.load(Path("other.py"))
 
 
 def test_it_needs_the_snapshots_of_one_run(data, finished):

@@ -8,19 +8,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import read_csv, write_vtab
+from helpers import read_csv, right_on, write_vtab
 
+import common
 import probe
+from small_data_ssl import augment, scores
+from small_data_ssl.cli import InputError
 from small_data_ssl.images import sources
-from small_data_ssl.plumbing import InputError
-from small_data_ssl.scoring import scores
 
 
 def test_linear_probe_equals_momentum_sgd_written_out():
     x, y = torch.randn(640, 5) + 1, torch.randint(3, (640,))
     x[:, 0] += y
     protocol = probe.Protocol(epochs=12, batch_size=512)  # one batch, so order does not matter
-    ours = probe.linear_probe(x[None, :40], y[:40], x[40:], y[40:], protocol)
+    ours = probe.linear_probe(x[None, :40], y[:40], x[40:], 3, protocol).predictions
 
     torch.manual_seed(0)
     start = torch.nn.Linear(5, 3).weight.detach().normal_(0, 0.01).numpy()
@@ -31,30 +32,37 @@ def test_linear_probe_equals_momentum_sgd_written_out():
         gradient = (p / p.sum(1, keepdims=True) - np.eye(3)[y[:40]]).T @ x[:40] / 40
         velocity = 0.9 * velocity + gradient
         weights = weights - 0.2 * (1 + math.cos(math.pi * epoch / 12)) / 2 * velocity
-        expected.append(100 * np.mean((x[40:] @ weights.T).argmax(1) == y[40:]))
-    assert ours == pytest.approx(expected) and len(set(ours)) > 5
+        expected.append((x[40:] @ weights.T).argmax(1).tolist())
+    assert ours.tolist() == expected and len(ours.unique(dim=0)) > 5
 
 
-def test_the_two_cifar_recipes_use_their_own_features(data, monkeypatch):
-    calls = []
-    monkeypatch.setattr(probe, "linear_probe", lambda *args: calls.append(args) or [1, 3, 2])
+@pytest.fixture
+def calls(monkeypatch):
+    """What each linear probe was given."""
+    given, fit = [], probe.linear_probe
+    monkeypatch.setattr(probe, "linear_probe", lambda *args: given.append(args) or fit(*args))
+    return given
+
+
+def test_best_is_the_highest_epoch_and_last_the_last(data, monkeypatch):
+    monkeypatch.setattr(probe, "linear_probe", lambda *_: right_on([10, 30, 20]))
+    probe.main(["pixels", "--data", str(data)])
+    assert [read_csv("runs/probe.csv")[0][c] for c in ("best", "last")] == ["75.00", "50.00"]
+
+
+def test_the_two_cifar_recipes_use_their_own_features(data, monkeypatch, calls):
     monkeypatch.setitem(vars(probe.PROTOCOLS["cifar10-ijepa"]), "sizes", (12, 8))
     flags = "random --arch micro --image-size 16 --protocol cifar10-barlow cifar10-ijepa knn"
     probe.main([*flags.split(), "--data", str(data)])
     barlow, ijepa, knn = read_csv("runs/probe.csv")
-    assert [barlow[c] for c in ("pool", "best", "last", "train_images")] == [
-        "cls",
-        "3.00",
-        "2.00",
-        "40",
-    ]
+    assert [barlow[c] for c in ("pool", "train_images")] == ["cls", "40"]
     assert [ijepa[c] for c in ("pool", "train_images", "test_images")] == ["mean", "12", "8"]
     assert knn["pool"] == "cls" and knn["best"] == knn["last"]
 
     _, train, _ = next(sources.for_probe(str(data), 16, "data"))
     torch.manual_seed(42)
-    encoder = probe.common.ViT("micro", 16)
-    expected = [probe.common.features(encoder, x) for x in (train.pixels, train.pixels.flip(3))]
+    encoder = common.ViT("micro", 16)
+    expected = [common.features(encoder, x) for x in (train.pixels, train.pixels.flip(3))]
     torch.testing.assert_close(calls[0][0], torch.stack(expected))
     assert calls[1][0].shape == (1, 12, 64) and calls[1][1].bincount().tolist() == [3, 3, 3, 3]
 
@@ -113,7 +121,7 @@ def test_what_is_no_checkpoint_is_refused_before_any_work(data, finished, write,
     good = finished("barlow") / "final.pt"
     write(Path("bad.pt"), good)
     with pytest.raises(SystemExit, match=f"^error: .*{cause}.*$"):
-        probe.launch(lambda: probe.main([str(good), "bad.pt", "--data", str(data)]))
+        common.launch(lambda: probe.main([str(good), "bad.pt", "--data", str(data)]))
     assert set(os.listdir()) <= {"bad.pt"}
 
 
@@ -129,9 +137,7 @@ def test_unlabelled_images_are_refused(data):
         probe.main(["random", "--data", str(data / "train/class0")])
 
 
-def test_standardizing_uses_the_training_sets_statistics_and_another_name(data, monkeypatch):
-    calls = []
-    monkeypatch.setattr(probe, "linear_probe", lambda *args: calls.append(args) or [1])
+def test_standardizing_uses_the_training_sets_statistics_and_another_name(data, calls):
     for flags in ([], ["--standardize"]):
         probe.main(["random", "--arch", "micro", "--image-size", "8", "--data", str(data), *flags])
     (raw, _, raw_test, *_), (_, _, test, *_) = calls
@@ -151,20 +157,23 @@ def test_an_encoder_without_cls_is_probed_by_its_patch_mean(data, finished):
 
 def test_pixels_are_the_image_averaged_to_8_by_8(data):
     probe.main(["pixels", "--data", str(data), "--image-size", "32", "--export", "pixels.npz"])
-    _, _, images = next(sources.for_export(str(data), 32, "data"))
+    images, *_ = next(sources.for_export(str(data), 32, "data"))[1].values()
     blocks = images.pixels.numpy().reshape(-1, 3, 8, 4, 8, 4).mean(axis=(3, 5)) / 255
-    mean, spread = (np.reshape(x, (3, 1, 1)) for x in (probe.common.MEAN, probe.common.STD))
+    mean, spread = (np.reshape(x, (3, 1, 1)) for x in (augment.MEAN, augment.STD))
     expected = ((blocks - mean) / spread).reshape(-1, 192)
     assert np.load("pixels.npz")["features"][: len(images)] == pytest.approx(expected, abs=1e-5)
 
 
-def test_max_images_keeps_a_balanced_subset_under_another_name(data, monkeypatch):
-    calls = []
-    monkeypatch.setattr(probe, "linear_probe", lambda *args: calls.append(args) or [1])
+def test_max_images_keeps_a_balanced_subset_under_another_name(data, calls):
     flags = ["pixels", "--data", str(data), "--max-images", "12"]
     probe.main(flags)
-    ((_, train_labels, _, test_labels, _),) = calls
-    assert train_labels.bincount().tolist() == test_labels.bincount().tolist() == [3, 3, 3, 3]
+    ((_, labels, test, *_),) = calls
+    assert labels.bincount().tolist() == [3, 3, 3, 3] and len(test) == 12
     assert read_csv("runs/probe.csv")[0]["protocol"] == "linear+max-images=12"
     with pytest.raises(InputError, match="--max-images does not go with --shots"):
         probe.main([*flags, "--shots", "2"])
+
+
+def test_a_pattern_stands_for_the_files_that_fit_it(data, finished):
+    probe.main([str(finished("barlow") / "epoch_*.pt"), "--data", str(data), "--protocol", "knn"])
+    assert [row["epoch"] for row in read_csv("runs/probe.csv")] == ["0", "2", "4"]

@@ -11,9 +11,8 @@ from helpers import drawn, read_csv, save
 
 import plot
 import probe
-from small_data_ssl import plumbing
-from small_data_ssl.plumbing import InputError
-from small_data_ssl.scoring import scores
+from small_data_ssl import scores, tables
+from small_data_ssl.cli import InputError
 
 HEADER = "checkpoint,method,n,seed,task,protocol,best,last,flags,deficit,epoch".split(",")
 ROW = "a/final.pt|barlow|24|1|pets|linear|50.5|49.25|--lr 0.1||2".split("|")
@@ -120,9 +119,9 @@ def test_two_runs_of_one_seed_are_not_averaged(capsys):
 
 def test_text_that_looks_like_a_formula_stays_text_and_comes_back():
     cells = ["=1+1", "--lr 1", "+x", "@a", "1:1", "'=quoted", "'plain", "-1.5e-3", "a=b"]
-    plumbing.write_csv(Path("t.csv"), [{"=x": cell, "y": 1} for cell in cells])
+    tables.write_csv(Path("t.csv"), [{"=x": cell, "y": 1} for cell in cells])
     assert [row["'=x"] for row in read_csv("t.csv")] == [f"'{c}" for c in cells[:6]] + cells[6:]
-    assert [row["=x"] for row in plumbing.read_csv(Path("t.csv"), ["=x"], "a table")] == cells
+    assert [row["=x"] for row in tables.read_csv(Path("t.csv"), ["=x"], "a table")] == cells
 
 
 def test_names_are_drawn_as_typed():
@@ -157,7 +156,7 @@ def test_knn_asks_no_more_neighbours_than_a_class_has():
 
 @pytest.mark.parametrize("lr", ["inf", "1e38"])
 def test_a_classifier_that_diverges_leaves_no_row(data, lr):
-    with pytest.raises(InputError, match="classifier diverged"):
+    with pytest.raises(InputError, match="classifier diverged|--lr: must be"):
         probe.main(
             ["random", "--arch", "micro", "--image-size", "8", "--data", str(data), "--lr", lr]
         )

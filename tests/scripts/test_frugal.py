@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import barlow
 import common
 from extras import frugal
+from small_data_ssl import augment
 
 
 def build(**flags):
@@ -62,7 +63,7 @@ def test_colours_change_mildly_or_as_barlows_do(mild, grey, brightness):
 
     def pixels(colour):
         views = torch.cat(model.views(torch.tensor(colour).view(3, 1, 1).expand(500, 3, 16, 16)))
-        return views[:, :, 0, 0] * torch.tensor(common.STD) + torch.tensor(common.MEAN)
+        return views[:, :, 0, 0] * torch.tensor(augment.STD) + torch.tensor(augment.MEAN)
 
     is_grey = pixels([0.6, 0.3, 0.1]).std(dim=1) < 1e-4
     assert is_grey.float().mean().item() == pytest.approx(grey, abs=0.03)
@@ -85,14 +86,14 @@ def test_a_smallest_crop_above_the_largest_is_refused():
 def test_orthogonalizing_keeps_the_directions_and_levels_their_lengths(shape):
     u, _, vh = torch.linalg.svd(torch.randn(shape, dtype=torch.double), full_matrices=False)
     lengths = torch.logspace(0, -2, 16) * torch.tensor([1e-4, 1, 1e4]).view(3, 1, 1)
-    levelled = u.mT @ frugal.orthogonalize(u * lengths @ vh) @ vh.mT
+    levelled = u.mT @ common.orthogonalize(u * lengths @ vh) @ vh.mT
     diagonal = levelled.diagonal(dim1=1, dim2=2)
     assert_close(levelled, diagonal.diag_embed())
     assert diagonal.min() > 0.65 and diagonal.max() < 1.25
 
 
 def test_a_zero_gradient_gives_no_update():
-    assert not frugal.orthogonalize(torch.zeros(1, 4, 4)).any()
+    assert not common.orthogonalize(torch.zeros(1, 4, 4)).any()
 
 
 @pytest.mark.parametrize("muon", [True, False])

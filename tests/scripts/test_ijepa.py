@@ -132,7 +132,8 @@ def test_diagnostics_equal_their_definitions():
 
 
 def sampler(**settings):
-    return ijepa.Masks(ijepa.Config(**settings), 8)
+    kind = ijepa.OfficialMasks if settings.get("masks") == "official" else ijepa.EvenMasks
+    return kind(ijepa.Config(**settings), 8)
 
 
 def shape(indices):

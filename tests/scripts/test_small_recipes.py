@@ -1,19 +1,42 @@
-"""The opt-in flags that the small recipes use."""
+"""--recipe small, and the opt-in flags that it uses."""
 
 import importlib
 import math
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_run, record_steps, train
+from helpers import METHODS, ROOT, assert_same_run, record_steps, train
 
 import common
 import dino
+import moco
 from extras import dinov2
-from small_data_ssl.plumbing import InputError
+from small_data_ssl import augment, scripts
+from small_data_ssl.cli import InputError
 
 EXTRAS = ["extras.simclr", "extras.vicreg", "extras.dinov2"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_recipe_lies_over_the_defaults_and_under_typed_flags(method):
+    script = importlib.import_module(method)
+    assert common.parse(script.Config, []) == script.Config()
+    small = script.Config(**script.SMALL_RECIPE)
+    assert common.parse(script.Config, ["--recipe", "small"]) == small and small.arch == "micro"
+    for flags in ("--recipe small --arch tiny --no-muon", "--arch tiny --no-muon --recipe small"):
+        typed = common.parse(script.Config, flags.split())  # one of them is the plain default
+        assert vars(typed) == vars(small) | {"arch": "tiny", "muon": False}
+
+
+def test_a_copy_keeps_its_recipe_and_a_checkpoint_stores_the_values(data):
+    script = scripts.load(Path(shutil.copy(ROOT / "moco.py", "mine.py")))
+    flags = f"--recipe small --steps 1 --eval-every 0 --data {data}"
+    script.main(common.parse(script.Config, flags.split()))
+    (path,) = Path("runs").glob("mine_n40_seed42_small*/final.pt")
+    assert torch.load(path)["config"].items() >= moco.SMALL_RECIPE.items()
 
 
 @pytest.mark.parametrize("method", ["barlow", "moco", "dino", "mae", "ijepa", *EXTRAS])
@@ -55,7 +78,7 @@ def test_views_have_the_size_and_the_share_asked_for(method):
     image = torch.stack([ramp.expand(64, 64), ramp[:, None].expand(64, 64), torch.zeros(64, 64)])
     view = model.views(image.expand(50, 3, 64, 64))[0].reshape(-1, 3, 16, 16)
     seen = view.amax(dim=(2, 3)) - view.amin(dim=(2, 3))  # of the width, in red; height, in green
-    share = (seen[:, 0] * common.STD[0]) * (seen[:, 1] * common.STD[1]) * (16 / 15) ** 2
+    share = (seen[:, 0] * augment.STD[0]) * (seen[:, 1] * augment.STD[1]) * (16 / 15) ** 2
     assert 0.18 < share.min() < 0.22 and 0.27 < share.max() < 0.32
     with pytest.raises(InputError, match="--min-crop 0.25 is above --max-crop 0.1"):
         script.Config(max_crop=0.1)

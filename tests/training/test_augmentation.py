@@ -10,7 +10,7 @@ from PIL import Image
 from torch.testing import assert_close
 from torchvision.transforms import RandomResizedCrop
 
-from small_data_ssl.training import augment
+from small_data_ssl import augment
 
 
 def distance(a, b):

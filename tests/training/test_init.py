@@ -1,6 +1,7 @@
 """--init: from our checkpoints and from timm's models."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,8 @@ from helpers import METHODS, assert_identical, part, train
 
 import common
 import probe
-from small_data_ssl.plumbing import InputError
-from small_data_ssl.training import pretrained
+from small_data_ssl import pretrained
+from small_data_ssl.cli import InputError
 
 ONE_STEP = "--steps 1 --schedule cosine --eval-every 0"
 TINY = "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -79,11 +80,11 @@ def test_without_timm_or_a_network_one_line_says_which(monkeypatch):
         raise ConnectionError("no route\nand a long story")
 
     timm = pytest.importorskip("timm")
-    with pytest.raises(InputError, match="timm has no such weights"):
+    with pytest.raises(InputError, match="cannot load timm:no_such_model"):
         pretrained.timm_model("timm:no_such_model")
     monkeypatch.setattr(timm, "create_model", offline)
-    with pytest.raises(InputError, match=r"needs a network \(no route\)$"):
+    with pytest.raises(InputError, match="downloads it: no route$"):
         pretrained.timm_model(TINY)
-    monkeypatch.setattr(pretrained, "find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(InputError, match="pip install timm"):
         pretrained.timm_model(TINY)

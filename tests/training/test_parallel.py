@@ -12,8 +12,8 @@ import torch
 from helpers import METHODS, ROOT, assert_same_run, read_csv, record_steps, toy_flags, train
 
 import common
-from small_data_ssl.plumbing import InputError
-from small_data_ssl.training import parallel
+from small_data_ssl import parallel
+from small_data_ssl.cli import InputError
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 pytestmark = [pytest.mark.slow, on_linux]
@@ -105,7 +105,7 @@ def break_and_resume(data):
     train(data, "broken")
     with pytest.raises(InputError, match="made with --lr"):  # every process hears of it
         train(data, "broken", "--lr 1")
-    with pytest.raises(InputError, match="^a batch of 7 does not divide among 2 .*size 6$"):
+    with pytest.raises(InputError, match="^a batch of 7 .* 2 processes.*size 6$"):
         train(data, "odd", "--batch-size 7")
     return unclipped_norms(data)
 

@@ -1,0 +1,50 @@
+"""Olerinskiy 2026, "How Does the Downstream Accuracy of Barlow Twins Scale with Pre-training Set
+Size?". Targets share their runs, so those lie beside `results` and not in it.
+"""
+
+from pathlib import Path
+
+from experiments import plan
+from experiments.plan import ALL_SIZES, SIX, Job, Plan, grid, probe, variable
+
+
+def train(results: Path, method: str, tag: str, n: str, seed: str, *flags: object) -> Job:
+    run = plan.folder(results.parent, method + tag, n, seed)
+    return plan.pretrain(method, n, seed, run, "--save-every", 0, *flags)
+
+
+def curves(results: Path) -> Plan:
+    """Figures 1 and 4 and Table 2, and the I-JEPA thesis' Figure 3."""
+    cifar, seen = variable("CIFAR"), set()
+    for n, seed, method in grid(ALL_SIZES, "42 43 44", plan.methods(SIX)):
+        yield (job := train(results, method, "", n, seed))
+        scored = [job.run / "final.pt", *["random"] * (seed not in seen), "--seed", seed]
+        seen.add(seed)
+        pool = ["--pool", "mean"] * (Path(method).name == "frugal")  # it trains no CLS output
+        yield probe(results, cifar, *scored, "--protocol", "cifar10-ijepa", "cifar10-barlow", *pool)
+        yield probe(results, variable("VTAB"), *scored)
+        # Standardised too, or else MAE is judged by its features' scale.
+        yield probe(results, cifar, *scored, "--protocol", "cifar10-barlow", *pool, "--standardize")
+
+
+def lr(results: Path) -> Plan:
+    """Table 1."""
+    for n, seed, rate in grid("8000", "42", ("1e-4", "3e-4", "5e-4", "7e-4", "1.5e-3")):
+        yield train(results, "barlow", f"-lr{rate}", n, seed, "--lr", rate)
+
+
+def overtraining(results: Path) -> Plan:
+    """Figure 5."""
+    for n, seed in grid("1000", "42 43 44"):
+        yield train(results, "barlow", "", n, seed)
+
+
+def selection(results: Path) -> Plan:
+    """Figure 6."""
+    vtab = variable("VTAB")
+    for n, seed in grid(ALL_SIZES, "42 43 44"):
+        yield (job := train(results, "barlow", "-two-monitors", n, seed, "--monitor", vtab))
+        yield probe(results, vtab, job.run / "final.pt", job.run / "final_monitor.pt")
+
+
+TARGETS = curves, lr, overtraining, selection

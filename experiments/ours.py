@@ -1,0 +1,111 @@
+"""Our own experiments, for a CPU: each method's small recipe, on one small ViT."""
+
+import os
+from itertools import product
+from pathlib import Path
+
+from experiments import plan
+from experiments.plan import SIX, Figure, Job, Plan, folder, pretrain, probe, tool, variable
+from small_data_ssl.scripts import ROOT
+
+LAST = "--score last"
+CURVES = "--score last --no-published"
+FEW_LABELS = "--shots 10 --draws 5".split()
+
+
+def laptop(results: Path) -> Plan:
+    """The README's curves. Every size has the same budget, and rewinds to its best kNN."""
+    yield Figure("curves", results / "curves.png", CURVES)
+    sizes, methods = plan.sizes("50 250 1000 4000 16000"), plan.methods(SIX)
+    flags = ["--recipe", "small", "--schedule", "wsd", *plan.equal_updates(4000, evaluations=20)]
+    for n, seed, method in product(sizes, plan.seeds("42 43 44"), methods):
+        run = folder(results, method, n, seed)
+        yield pretrain(method, n, seed, run, *flags, "--save-every", 100_000)
+        scored: list[object] = [run / "final.pt"]
+        if n == sizes[0]:  # these are the same at every size
+            scored += [run / "epoch_0000.pt", *["pixels", "patches"] * (method == methods[0])]
+        scored += ["--seed", seed, "--standardize"]
+        yield probe(results, variable("CIFAR"), *scored, "--protocol", "linear-10k")
+        if vtab := os.getenv("VTAB"):  # only if given, as it is a large download
+            yield probe(results, vtab, *scored)
+
+
+# What a few hundred steps on `shapes` change in a small recipe. Most of such a picture is a fine
+# pattern, which MAE can paint only if it sees more of it.
+ON_SHAPES = {
+    "mae": "--mask-ratio 0.5 --min-crop 0.7 --decoder-width 64",
+}
+PICTURES = {"barlow": "views correlation", "dino": "attention", "mae": "reconstructions"}
+
+
+def on_shapes(method: str, n: str, seed: str, run: Path, *flags: object) -> Job:
+    recipe = ["--recipe", "small", *ON_SHAPES.get(Path(method).name, "").split()]
+    return pretrain(method, n, seed, run, *recipe, *flags, data="shapes")
+
+
+def demo(results: Path) -> Plan:
+    """The five methods on generated shapes: offline, in under ten minutes."""
+    yield Figure("curves", results / "curves.png", CURVES)
+    yield Figure("scores", results / "scores.png", LAST)
+    yield Figure("log", results / "log.png")
+    sizes, seeds = plan.sizes("125 500 2000"), plan.seeds("42")
+    budget = plan.equal_updates(320, evaluations=8)
+    for n, seed, method in product(sizes, seeds, plan.methods("barlow dino ijepa moco mae")):
+        run, name, is_largest = folder(results, method, n, seed), Path(method).name, n == sizes[-1]
+        yield on_shapes(method, n, seed, run, *budget, "--save-every", 2 if is_largest else 0)
+        untrained = [run / "epoch_0000.pt", "pixels"] if is_largest else []
+        yield probe(results, "shapes", run / "final.pt", *untrained, *FEW_LABELS)
+        if is_largest and seed == seeds[0]:
+            pictures = f"views {PICTURES.get(name, '')}" + " neighbours" * (name == "barlow")
+            for picture in dict.fromkeys(pictures.split()):
+                out = results / f"{name}_{picture}.png"
+                yield tool("plot.py", picture, run / "final.pt", "--out", out)
+            if name == "barlow":
+                yield plan.fisher(run, "--batches", 4)
+                yield Figure("fisher", results / "fisher.png", CURVES)
+
+
+EXERCISES = {  # each chapter's runs beside the healthy one, and what they change
+    "barlow": {"collapsed": "--redundancy-weight 0", "wide": "--projector-width 1024"},
+    "moco": {"collapsed": "--temperature 10", "shortcut": "--min-crop 1 --max-crop 1 --no-colour"},
+    "dino": {
+        "collapsed": "--teacher-temperature 1",
+        "no-centre": "--no-sinkhorn --no-linear-head --centre-momentum 1",
+    },
+    "mae": {
+        "collapsed": "--lr 1",
+        "hard": "--mask-ratio 0.9",
+        "early-noise": "--deficit 0:6",
+        "late-noise": "--deficit 18:6",
+    },
+    "ijepa": {"collapsed": "--momentum 0", "frozen-teacher": "--momentum 1"},
+    "frugal": {"warm": "--temperature 1"},
+}
+
+
+def course(results: Path) -> Plan:
+    """The exercises and the pictures of docs/course. METHODS picks a chapter."""
+    yield Figure("ends", results / "ends.png", LAST)
+    (n, *_), seeds = plan.sizes("1000"), plan.seeds("42 43")
+    images = Path(variable("PICTURES", results))
+    budget = "--epochs 24 --eval-every 3 --save-every 2"
+    for method in plan.methods(SIX):
+        exercises = {"healthy": ""} | EXERCISES.get(method, {})
+        for seed, name in product(seeds, exercises):
+            run = results / f"{method}_{name}_seed{seed}"
+            yield on_shapes(method, n, seed, run, *budget.split(), *exercises[name].split())
+            untrained = [run / "epoch_0000.pt"] if name == "healthy" else []
+            yield probe(results, "shapes", run / "final.pt", *untrained, *FEW_LABELS)
+            if (method, name) == ("mae", "healthy"):
+                yield plan.fisher(run, "--batches", 4)
+        if "collapsed" in exercises:
+            good, bad = (results / f"{method}_{x}_seed{seeds[0]}" for x in ("healthy", "collapsed"))
+            yield Figure("health", images / f"{method}_health.png", "", (good, bad))
+            for picture in PICTURES.get(method, "views").split():
+                yield Figure(picture, images / f"{method}_{picture}.png", "", (good / "final.pt",))
+    if (stored := ROOT / "results").exists():  # an installed copy has no measured results
+        study = stored / "critical-periods"
+        yield Figure("curves", images / "curves.png", CURVES, (stored / "laptop/probe.csv",))
+        yield Figure("peaks", images / "peaks.png", "", (*sorted(stored.glob("frugal/n*_seed*")),))
+        inputs = study / "probe.csv", *sorted(study.glob("*_seed*"))
+        yield Figure("periods", images / "periods.png", LAST, inputs)

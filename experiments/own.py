@@ -1,0 +1,107 @@
+"""From your own images to an answer: which encoder to use, and whether more images would help."""
+
+import os
+from argparse import SUPPRESS
+from itertools import chain, product
+from pathlib import Path
+
+from experiments import plan
+from experiments.plan import Figure, Plan, folder, pretrain, probe, tool
+from small_data_ssl import machine
+from small_data_ssl.cli import InputError, Parser, note
+from small_data_ssl.disk import atomic, digest
+from small_data_ssl.images import sources
+from small_data_ssl.images.store import Images, Reading
+from small_data_ssl.pretrained import TIMM, timm_model
+from small_data_ssl.scores import MOST_DRAWN
+from small_data_ssl.tables import read_text
+
+PRETRAINED = "vit_small_patch16_224.dino"
+RECIPES = {"CPU": "--recipe small", "GPU": "--schedule cosine --warmup-steps 100"}
+SIDES = {"CPU": 32, "GPU": 64}
+STEPS = {"CPU": 1200, "GPU": 12_000}
+SECONDS = {"CPU": (0.05, 0.12), "GPU": (0.02, 0.005)}  # of a step; of an image in PRETRAINED
+
+
+def choose_sizes(count: int, is_labelled: bool) -> list[int]:
+    """All images, a quarter and a sixteenth. Without labels nothing could score the smaller."""
+    smaller = [count // share for share in (16, 4) if is_labelled and count // share >= 10]
+    given = plan.sizes(" ".join(map(str, [*smaller, count])))
+    return sorted({count if n == "all" else int(n) for n in given})
+
+
+def choose_shots(train: Images) -> list[int]:
+    fewest = int(train.labels.unique(return_counts=True)[1].min())
+    return [shots for shots in (10, 50) if shots <= fewest] or [fewest]
+
+
+def downloaded_model() -> list[str]:
+    if not (name := os.getenv("PRETRAINED", PRETRAINED)):
+        return []
+    try:
+        timm_model(name := TIMM + name.removeprefix(TIMM))
+    except InputError as error:
+        note(f"own: leaving out the pretrained baseline: {error}")
+        return []
+    return [name]
+
+
+def claim(results: Path, path: str, splits: dict[str, Images]) -> None:
+    """One folder holds the results of one set of images."""
+    mark = digest([(split, x.fingerprint(), x.labels.tolist()) for split, x in splits.items()])
+    file = results / "source.txt"
+    if file.exists() and (earlier := read_text(file).partition(" "))[0] != mark:
+        other = f"other images or labels, from {earlier[2]}"
+        raise InputError(f"{results} holds the results of {other}; set OUT to another folder")
+    with atomic(file) as partial:
+        partial.write_text(f"{mark} {path}", encoding="utf-8", errors="backslashreplace")
+
+
+def own(results: Path, path: str) -> Plan:
+    parser = Parser(allow_abbrev=False, argument_default=SUPPRESS)
+    for name in ("--cache", "--label-column", "--bands", "--device"):  # these of FLAGS matter here
+        parser.add_argument(name, dest=name)
+    given = vars(parser.parse_known_args(plan.words("FLAGS"))[0])
+    device = "CPU" if machine.pick_device(given.pop("--device", "auto")).type == "cpu" else "GPU"
+    how = Reading(given.get("--label-column"), given.get("--bands"))
+    splits = sources.one_task(path, SIDES[device], given.get("--cache", "data"), how)
+    claim(results, path, splits)
+
+    is_labelled = len(splits["train"].labelled().labels.unique()) > 1
+    sizes = choose_sizes(len(sources.pretraining_split(splits, path)[0]), is_labelled)
+    seeds, methods = plan.seeds("42 43" if is_labelled else "42"), plan.methods("frugal")
+    flags = [*RECIPES[device].split(), *plan.equal_updates(STEPS[device], evaluations=12)]
+    note(f"own: {' '.join(methods)} on the {device}, with {' '.join(map(str, flags))}")
+    note(f"own: on {', '.join(map(str, sizes))} images, with seeds {' '.join(seeds)}")
+    runs = [*product(sizes, seeds, methods)]
+    seconds = len(runs) * (plan.count("STEPS", STEPS[device]) * SECONDS[device][0] + 20)
+    features, neighbours = results / "features.npz", results / "neighbours.png"
+    if is_labelled:
+        train, test = sources.probing_split(splits, path)
+        shots, model = choose_shots(train), downloaded_model()
+        encoded = len(test) + min(len(train), 5 * shots[-1] * len(train.classes))
+        seconds += len(model) * encoded * SECONDS[device][1]
+        note(f"own: scored on {len(test)} images, with labels for {shots[-1]} of a class")
+        yield Figure("verdict", results / "curves.png", "--score last")
+        if len(train.classes) <= MOST_DRAWN:
+            yield Figure("confusions", results / "confusions.png")
+    else:
+        yield Figure("log", results / "log.png")
+        yield f"The features are in {features}, and {neighbours} shows what they find alike."
+        yield "With no labels, nothing was scored. Some 15 in each class would give a verdict."
+    note(f"own: this should take about {round(seconds / 60) + 1} minutes")
+
+    flags += ["--knn-on", "train", "--save-every", 100_000]  # no scored image takes part in a run
+    for i, (n, seed, method) in enumerate(runs):
+        run = folder(results, method, n, seed)
+        yield pretrain(method, n, seed, run, *flags, data=path)
+        if is_labelled:
+            scored = [run / "final.pt", *[run / "epoch_0000.pt"] * (n == sizes[0])]
+            baselines = ["colour", "patches", *model] * (i == 0)
+            labels = [*chain(*given.items()), "--shots", *shots, "--draws", 5]
+            yield probe(results, path, *scored, *baselines, *labels)
+        else:
+            yield probe(
+                results, path, run / "final.pt", *chain(*given.items()), "--export", features
+            )
+            yield tool("plot.py", "neighbours", run / "final.pt", "--out", neighbours)

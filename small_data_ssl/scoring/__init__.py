@@ -1,1 +1,0 @@
-"""What probe.py and fisher.py judge with."""

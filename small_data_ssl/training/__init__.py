@@ -1,1 +1,0 @@
-"""What common.py and the method scripts train with."""

@@ -1,0 +1,88 @@
+"""The sentences that `own` ends with, from made-up tables."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import plot
+from small_data_ssl import scores
+from small_data_ssl.figures import verdict
+from small_data_ssl.figures.results import Results
+from small_data_ssl.tables import write_csv
+
+DIFFICULTY = np.random.RandomState(0).rand(1000)
+
+
+def row(name, n, right, **more):
+    """`right` is (draws, test images)."""
+    usual = {"checkpoint": f"{name}{n}/final.pt" if n else name, "method": name, "n": n, "seed": 1}
+    usual |= {"task": "t", "data": "my set", "protocol": "logistic+shots=10+draws=5+bands=3,2,1"}
+    usual |= dict.fromkeys(("best", "last", "balanced"), 100 * right.mean())
+    usual |= {"shots": 10, "spread": 1, "test_images": right.shape[1], "epoch": 9}
+    return usual | scores.by_part(right, np.ones(right.shape[1])) | more
+
+
+def easiest(share):
+    return np.tile(share > DIFFICULTY, (5, 1))
+
+
+def said(capsys, *rows):
+    write_csv(Path("p.csv"), list(rows))
+    plot.main(["verdict", "p.csv"])
+    return capsys.readouterr().out
+
+
+def test_it_names_the_best_encoder_and_a_command_for_it(capsys):
+    text = said(capsys, row("timm:x", 0, easiest(0.9)), row("frugal", 400, easiest(0.7)))
+    assert "Use timm:x" in text and "points above frugal, 400" in text
+    assert "probe.py timm:x --data 'my set' --bands 3,2,1 --predict" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "full", "rising", "images", "training"),
+    [
+        ("--steps 9", 0.62, 0, True, False),  # within each score's own noise, but beyond the paired
+        ("--steps 9", 0.602, 0, False, False),
+        ("--steps 9", 0.602, 1, False, True),
+        ("--steps 9", 0.8, 1, True, False),
+        ("--epochs 9", 0.8, 0, False, False),
+    ],
+)
+def test_more_images_only_from_equal_updates(capsys, flags, full, rising, images, training):
+    few = row("frugal", 100, easiest(0.6), flags=flags)
+    text = said(capsys, few, row("frugal", 400, easiest(full), flags=flags, rising=rising))
+    assert ("More images would help" in text, "likelier cure" in text) == (images, training)
+
+
+def test_a_gap_within_the_seeds_range_is_no_finding(capsys):
+    shares = {(100, 1): 0.6, (100, 2): 0.6, (400, 1): 0.6, (400, 2): 0.7}
+    rows = [
+        row("f", n, easiest(x), seed=seed, flags="--steps 9") for (n, seed), x in shares.items()
+    ]
+    assert "More images would help" not in said(capsys, *rows)
+
+
+@pytest.mark.parametrize("count", [2, 5, 20])
+def test_the_margin_is_students(count):
+    stats, x = pytest.importorskip("scipy.stats"), np.random.RandomState(0).randn(count)
+    low, high = stats.ttest_1samp(x, 0).confidence_interval()
+    assert verdict.margin(x) == pytest.approx((high - low) / 2, rel=0.03)
+
+
+@pytest.mark.parametrize("count", [9, 300])
+def test_equal_encoders_are_rarely_told_apart(count):
+    rng, mistakes = np.random.RandomState(0), 0
+    for _ in range(100):
+        rights = np.tile(rng.rand(2, 1, count) < 0.7, (1, 5, 1))
+        write_csv(Path("p.csv"), [row("a", 8, rights[0]), row("b", 8, rights[1])])
+        gap, margin = verdict.lead(*verdict.entries(Results([Path("p.csv")], "last"))[10].values())
+        mistakes += abs(gap) > margin
+    assert mistakes <= 9
+
+
+def test_rows_of_an_earlier_release_get_the_wider_unpaired_margin(capsys):
+    old = {"by_fold": "", "by_draw": "", "flags": "--steps 9"}
+    for full, helps in ((0.62, False), (0.7, True)):
+        rows = row("f", 100, easiest(0.6), **old), row("f", 400, easiest(full), **old)
+        assert ("More images would help" in said(capsys, *rows)) == helps

@@ -1,0 +1,408 @@
+"""Each target's plan; one target of each paper, and ours, at toy size; and the runner."""
+
+import functools
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, drawn, read_csv, run_command, run_script, write_vtab
+
+import common
+import fisher
+import plot
+import probe
+from experiments import __main__ as experiments
+from small_data_ssl import cli, scripts
+from small_data_ssl.images import sources
+
+pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+
+TOY = "--arch micro --image-size 8 --batch-size 8 --epochs 2 --warmup-steps 1 --eval-every 1"
+TOY += " --min-cooldown-steps 1 --device cpu --precision fp32"
+# The official sampler needs the 8 x 8 grid.
+IJEPA = f"{TOY} --image-size 16 --patch-size 2 --save-every 1"
+CIFAR = "cifar10, cifar10-ijepa+epochs=2"
+
+
+@pytest.fixture
+def settings(data):
+    Path("my data").mkdir()
+    (Path("my data") / "cifar10").symlink_to(data)
+    paths = {"DATA": "my data/cifar10", "CIFAR": "my data/cifar10", "OUT": "my runs"}
+    paths["VTAB"] = str(write_vtab(Path("my data/vtab"), ["cifar", "eurosat"]))
+    toy = {"SIZES": "8", "SEEDS": "1", "FLAGS": TOY, "PROBE_FLAGS": "--epochs 2"}
+    return paths | toy | {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
+
+
+@pytest.fixture
+def planned(monkeypatch, capsys):
+    """A target's printed jobs, each as the Config that every one of its commands would get."""
+
+    def parsed(step):
+        _, path, *flags = shlex.split(step)
+        if tool := {"probe": probe, "fisher": fisher, "plot": plot}.get(Path(path).stem):
+            return cli.parse(tool.Config, flags, "")
+        return common.parse(load(Path(path)).Config, flags)
+
+    def jobs(*target, **variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        capsys.readouterr()
+        experiments.main(["jobs", *target])
+        lines = capsys.readouterr().out.splitlines()
+        return [[*map(parsed, line.split(" && ")[1:-1])] for line in lines]
+
+    load = functools.cache(scripts.load)
+    return jobs
+
+
+SIZES = {1000, 2000, 4000, 8000, 16_000, 32_000, 64_000, 100_000}
+DEPTHS, OFFICIAL = {"predictor_depth": {6, 1}}, {"masks": {"official"}}
+WINDOWS = {None, *(f"{start}:{length}" for start in (0, 450, 750) for length in (5, 30, 50))}
+PLANS = {  # the papers' own grids: how many runs, what those vary, and how they are probed
+    "curves": (144, {"n": SIZES}, {"cifar10-ijepa", "cifar10-barlow"}),
+    "lr": (5, {"n": {8000}, "lr": {1e-4, 3e-4, 5e-4, 7e-4, 1.5e-3}}, set()),
+    "overtraining": (3, {"n": {1000}, "epochs": {1000}}, set()),
+    "selection": (24, {"n": SIZES, "monitor": {"vtab"}}, set()),
+    "bottleneck": (64, {"n": SIZES} | DEPTHS | OFFICIAL, {"cifar10-ijepa"}),
+    "predictor": (6, {"predictor_width": {192, 384}} | OFFICIAL, {"cifar10-ijepa"}),
+    "small": (16, {"arch": {"small"}} | DEPTHS, {"cifar10-ijepa"}),
+    "snapshots": (4, {"n": {100_000}, "predictor_depth": {1}}, {"cifar10-ijepa"}),
+    "augmentation": (4, {"jitter": {0, 0.25}, "blur": {False, True}}, {"cifar10-ijepa"}),
+    "updates": (4, {"steps": {300 * (100_000 // 512)}} | DEPTHS, {"cifar10-ijepa"}),
+    "diagnostics": (2, {"n": {32_000}, "monitor": {"cifar10"}} | DEPTHS, {"cifar10-ijepa"}),
+    "early-stopping": (16, {"patience": {None, 50}} | DEPTHS, {"cifar10-ijepa"}),
+    "fisher": (15, {"schedule": {"cosine"}, "save_every": {50}}, {"finetune"}),
+    "deficits": (150, {"deficit": WINDOWS}, {"finetune"}),
+    "layers": (15, {"n": {16_000}}, {"linear"}),
+    "distillation": (15, {"n": {16_000}}, {"finetune", "distill"}),
+    "periods": (36, {"final_lr": {0, 1e-3}, "lr": {1e-3}}, {"linear-10k", "finetune", "distill"}),
+    "laptop": (90, {"n": {50, 250, 1000, 4000, 16_000}, "schedule": {"wsd"}}, {"linear-10k"}),
+    "demo": (15, {"data": {"shapes"}}, set()),
+    "course": (38, {"data": {"shapes"}, "epochs": {24}}, set()),
+}
+
+
+@pytest.mark.parametrize("target", experiments.TARGETS)
+def test_the_plan(planned, target):
+    jobs, (count, varied, protocols) = planned(target), PLANS[target]
+    assert len({job[0].out for job in jobs}) == len(jobs) == count
+    assert {name: {getattr(job[0], name) for job in jobs} for name in varied} == varied
+    probes = [(job[0], cfg) for job in jobs for cfg in job if isinstance(cfg, probe.Config)]
+    assert {name for _, cfg in probes for name in cfg.protocol} == protocols
+    assert all(Path(cfg.checkpoints[0]).parent == Path(run.out) for run, cfg in probes)
+
+
+@pytest.mark.parametrize("target", ["laptop", "demo", "own"])
+def test_our_curves_give_every_size_one_network_and_equal_updates(planned, data, target):
+    arguments = [target, str(data)] if target == "own" else [target]
+    runs = [job[0] for job in planned(*arguments, PRETRAINED="", FLAGS="--device cpu")]
+    (shared,) = {(c.arch, c.image_size, c.patch_size, c.steps, c.eval_steps) for c in runs}
+    assert all(shared) and [c.n for c in runs] == sorted(c.n for c in runs) != [runs[0].n]
+    assert target != "own" or {c.knn_on for c in runs} == {"train"}  # never the scored images
+    assert {job[0].steps for job in planned(*arguments, STEPS="77")} == {77}
+    budgets = {(job[0].steps, job[0].epochs) for job in planned(*arguments, FLAGS="--epochs 3")}
+    assert budgets == {(None, 3)}
+
+
+def test_laptop_scores_vtab_only_if_it_is_given(planned):
+    assert {cfg.data for job in planned("laptop") for cfg in job[1:]} == {"cifar10"}
+    assert all(job[-1].data == "bundle" for job in planned("laptop", VTAB="bundle"))
+
+
+def test_variables_reach_their_commands_as_they_are(planned):
+    data, flags = "my $data; (all)", "--label-column 'cell type'"
+    variables = {"DATA": data, "OOD": "a:b c", "FLAGS": flags, "FISHER_FLAGS": "--batches 3"}
+    run, _, traces, *probes = planned("fisher", PROBE_FLAGS="--epochs 2", **variables)[0]
+    assert (run.data, run.label_column, traces.batches) == (data, "cell type", 3)
+    assert [(cfg.data, cfg.epochs) for cfg in probes] == [(data, 2), ("a", 2), ("b c", 2)]
+
+
+def run_all(settings, *arguments):
+    command = ["bash", ROOT / "run_all.sh", *arguments]
+    return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+
+
+def experiment(target, settings, **changes):
+    """Runs the printed jobs in this process, which saves importing torch for each. Returns the
+    probes' rows, and the figure's lines, which the script itself must print the same table for."""
+    settings |= changes
+    listed = run_all(settings, "jobs", target)
+    assert listed.returncode == 0, listed.stderr
+    for job in listed.stdout.splitlines():
+        run_command(job)
+    done, out = run_all(settings, target), Path("my runs", target)
+    assert done.returncode == 0 and "[1/" not in done.stderr, done.stderr
+    table = [out / "probe.csv"] * (out / "probe.csv").exists()
+    score = "last" if target in ("fisher", "deficits", "layers", "distillation") else "best"
+    inputs = map(str, [*table, *sorted(Path("my runs").glob("*_seed?"))])
+    lines = drawn(plot.main([target, *inputs, "--score", score]))
+    assert (out / f"{target}.png").exists()
+    for title, panel in lines.items():
+        assert title in done.stdout
+        assert all(
+            f"{y:.4g}" in done.stdout
+            for s in panel
+            if "closure" not in s and "levels off" not in s
+            for y in panel[s].values()
+        )
+    return table and read_csv(table[0]), lines
+
+
+def score(rows, run, column="best", **others):
+    found = [r for r in rows if run in r["checkpoint"] and others.items() <= r.items()]
+    assert found
+    return pytest.approx(sum(float(row[column]) for row in found) / len(found))
+
+
+def config(run):
+    return torch.load(f"my runs/{run}/final.pt")["config"]
+
+
+def test_curves(settings):
+    changes = {"SIZES": "8 16", "METHODS": "barlow mae"}
+    rows, lines = experiment("curves", settings, **changes, FLAGS=f"{TOY} --image-size 16")
+    for task, protocol in (("cifar10", "cifar10-barlow"), ("mean_partial_2_of_19", "vtab")):
+        panel, own = lines[f"{task}, {protocol}+epochs=2"], {"task": task}
+        own["protocol"] = f"{protocol}+epochs=2"
+        for method in ("barlow", "mae"):
+            assert panel[method] == {n: score(rows, f"{method}_n{n}_", **own) for n in (8, 16)}
+        assert panel["random"][0] == score(rows, "random", **own)
+    fair = "cifar10-barlow+epochs=2+standardized"
+    assert lines[f"cifar10, {fair}"]["mae"][8] == score(rows, "mae_n8_", protocol=fair)
+    assert [row["n"] for row in rows if row["n"] != "0"] == sorted(
+        (r["n"] for r in rows if r["n"] != "0"), key=int
+    )
+
+
+def test_bottleneck(settings):
+    rows, lines = experiment("bottleneck", settings, FLAGS=f"{IJEPA} --predictor-width 8")
+    assert lines[CIFAR]["ijepa --predictor-depth 1"] == {8: score(rows, "depth1_n8")}
+    assert config("ijepa-depth1_n8_seed1")["predictor_depth"] == 1
+
+
+CRITICAL = {"METHODS": "simclr", "FLAGS": f"{TOY} --epochs 4 --save-every 1 --eval-every 0"}
+CRITICAL["FISHER_FLAGS"] = "--batches 2 --drop 0 --tolerance inf --patience 1"  # closes at the peak
+RUN = "simclr-cosine_n8_seed1"
+
+
+def test_fisher(settings):
+    rows, lines = experiment("fisher", settings, **CRITICAL)
+    traces = read_csv(f"my runs/{RUN}/fisher.csv")
+    panel = lines["Fisher trace, batch estimator"]
+    assert panel["simclr"] == {int(row["epoch"]): float(row["trace"]) for row in traces}
+    (level,) = (row for row in traces if row["levels_off"] == "1")
+    mark = "closure" if level["closure"] == "1" else "levels off with no hump"
+    assert list(panel[f"simclr, {mark}"]) == [int(level["epoch"])]
+    for task in ("cifar10", "eurosat"):
+        expected = {e: score(rows, RUN, "last", task=task, epoch=str(e)) for e in range(5)}
+        assert lines[f"{task}, finetune+epochs=2"]["simclr"] == expected
+
+
+def finish(target, settings):
+    for job in run_all(settings, "jobs", target).stdout.splitlines():
+        run_command(job)
+    done = run_all(settings, target)
+    assert done.returncode == 0 and "[1/" not in done.stderr, done.stderr
+    return done
+
+
+@pytest.mark.slow
+def test_course_runs_every_exercise_and_redraws_every_picture(settings):
+    flags = "--device cpu --image-size 16 --eval-every 24 --save-every 12"
+    settings |= {"FLAGS": flags, "PICTURES": "img"}
+    assert "--redundancy-weight 0" in finish("course", settings).stdout
+    assert set(os.listdir("img")) == set(os.listdir(ROOT / "docs/img"))
+
+
+def small_curves(target, settings):
+    """The rows and the panels of a target that has its own recipes, after it ran at toy size."""
+    settings |= {"SIZES": "8 16", "FLAGS": "--save-every 1 --min-cooldown-steps 0 --device cpu"}
+    settings["STEPS"] = "2"
+    settings["FISHER_FLAGS"] = "--batches 2"
+    finish(target, settings)
+    table = f"my runs/{target}/probe.csv"
+    assert Path(table).with_name("curves.png").exists()
+    return read_csv(table), *drawn(plot.main(["curves", table, "--score", "last"])).values()
+
+
+def test_laptop(settings):
+    rows, panel, *groups = small_curves("laptop", settings | {"METHODS": "mae frugal"})
+    assert [group["mae"][8] for group in groups[:2]] == [
+        score(rows, "mae_n8_seed1/final", "last", task=task) for task in ("cifar", "eurosat")
+    ]
+    rows = [row for row in rows if row["task"] == "cifar10"]
+    for method in ("mae", "frugal"):
+        final = {n: score(rows, f"{method}_n{n}_seed1/final", "last") for n in (8, 16)}
+        assert panel[method] == final
+        assert panel[f"{method}, untrained"][0] == score(rows, method, "last", epoch="0")
+    assert all(panel[name][0] == score(rows, name, "last") for name in ("pixels", "patches"))
+    assert {row["protocol"] for row in rows} == {"linear-10k+epochs=2+standardized"}
+
+
+@pytest.mark.slow
+def test_demo(settings, monkeypatch):
+    monkeypatch.setattr(sources, "SHAPES", {"train": 100, "val": 20, "test": 20})
+    rows, panel = small_curves("demo", settings)
+    for method in ("barlow", "moco", "dino", "mae", "ijepa"):
+        final = {n: score(rows, f"{method}_n{n}_seed1/final", "last") for n in (8, 16)}
+        assert panel[method] == final
+    assert len(list(Path("my runs/demo").glob("*.png"))) == 4 + 5 + 4
+
+
+def own(settings, path, **changes):
+    settings |= {"SIZES": "", "SEEDS": "", "PROBE_FLAGS": "", "FLAGS": "--epochs 1 --device cpu"}
+    settings |= {"PRETRAINED": "", **changes}
+    listed = run_all(settings, "jobs", "own", path)
+    assert listed.returncode == 0, listed.stderr
+    for job in listed.stdout.splitlines():
+        run_command(job)
+    done = run_all(settings, "own", path)
+    assert done.returncode == 0 and "[1/" not in done.stderr, done.stderr
+    return done
+
+
+@pytest.mark.slow
+def test_own_goes_from_a_table_of_images_to_a_command_that_labels_more(settings, data):
+    shutil.copytree(data, "my set")
+    names = [path.relative_to("my set").as_posix() for path in Path("my set").rglob("*.png")]
+    lines = [f"{name},{name.split('/')[1]},{i % 2}" for i, name in enumerate(names)]
+    Path("my set/meta.csv").write_text("\n".join(["file,cell type,site", *lines]))
+    flags = "--epochs 1 --device cpu --label-column 'cell type'"
+    done = own(settings, "my set", FLAGS=flags, PRETRAINED="no_such_model")
+    assert "leaving out the pretrained baseline" in done.stderr and "minutes" in done.stderr
+    rows = read_csv("my runs/own/probe.csv")
+    expected = {("colour", "0", "0"), ("patches", "0", "0"), ("frugal", "40", "1")}
+    expected |= {("frugal", "10", epoch) for epoch in "01"}
+    assert {(row["method"], row["n"], row["epoch"]) for row in rows} == expected
+    assert {(row["shots"], row["test_images"]) for row in rows} == {("10", "40")}
+    assert Path("my runs/own/curves.png").exists()
+    _, script, *words = shlex.split(
+        done.stdout.splitlines()[-1].replace("NEW_IMAGES", "'my set/test'")
+    )
+    run_script(ROOT / script, words)
+    assert len(read_csv("labels.csv")) == 40
+    assert "set OUT to another folder" in run_all(settings, "own", str(data / "val")).stderr
+
+
+@pytest.mark.slow
+def test_own_without_labels_exports_features_and_says_what_labels_would_add(settings, data):
+    assert "With no labels" in own(settings, str(data / "train/class0")).stdout
+    assert {"features.npz", "neighbours.png"} <= set(os.listdir("my runs/own"))
+
+
+STAND_IN = """
+import os, sys, time
+seed = sys.argv[sys.argv.index("--seed") + 1]
+with open("calls", "a") as calls:
+    print(seed, os.getpid(), file=calls)
+time.sleep(int(os.getenv("WAIT", "0")))
+os.makedirs(run := sys.argv[-1], exist_ok=True)
+with open(f"{run}/run.json", "w") as file:
+    file.write('{"method": "barlow", "config": {"n": 8}}')
+with open(f"{run}/log.csv", "w") as file:
+    file.write("step,epoch,phase,knn\\n1,1,stable,5")
+sys.exit(seed == os.getenv("BAD") and "error: a bad seed")
+"""
+
+
+@pytest.fixture
+def calls():
+    """The user's own barlow.py comes first, and this one only notes its seed and its process."""
+    Path("barlow.py").write_text(STAND_IN)
+    Path("calls").touch()
+    return lambda: sorted(line.split() for line in Path("calls").read_text().splitlines())
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_a_failed_job_stops_no_other_and_is_tried_again(settings, calls, workers):
+    settings |= {"SEEDS": "1 2", "BAD": "1", "WORKERS": workers}
+    first = run_all(settings, "overtraining")
+    assert first.returncode and first.stderr.count("failed: ") == 1
+    assert all(x in first.stderr for x in ("2 runs", "a bad seed", "failed: barlow_n8_seed1"))
+    assert run_all(settings | {"BAD": "0"}, "overtraining").returncode == 0
+    assert [seed for seed, _ in calls()] == ["1", "1", "2"]
+    assert not run_all(settings, "jobs", "overtraining").stdout
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
+@pytest.mark.parametrize(("name", "workers"), [("SIGTERM", 1), ("SIGTERM", 2), ("SIGHUP", 2)])
+def test_a_signal_to_the_script_alone_stops_every_job(settings, calls, name, workers):
+    number, settings = getattr(signal, name), settings | {"SEEDS": "1 2 3", "WAIT": "60"}
+    with subprocess.Popen(
+        ["bash", ROOT / "run_all.sh", "overtraining"],
+        env=os.environ | settings | {"WORKERS": str(workers)},
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # the tests may run under nohup
+    ) as script:
+        while script.poll() is None and len(calls()) < workers:
+            time.sleep(0.05)
+        script.send_signal(number)
+    assert script.returncode == 130 and len(calls()) == workers
+    for _, process in calls():
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(process), 0)
+    assert len(run_all(settings, "jobs", "overtraining").stdout.splitlines()) == 3
+
+
+def test_a_mark_counts_wherever_the_checkout_is_and_only_while_its_outputs_exist(settings):
+    def jobs(root):
+        command = ["bash", Path(root, "run_all.sh"), "jobs", "selection"]
+        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()
+
+    for name in ("run_all.sh", "barlow.py", "experiments", "small_data_ssl"):
+        Path("moved").mkdir(exist_ok=True)
+        (shutil.copy if "." in name else shutil.copytree)(ROOT / name, Path("moved", name))
+    run, table = Path("my runs/barlow-two-monitors_n8_seed1"), Path("my runs/selection/probe.csv")
+    for delete in (table.unlink, run.rmdir):
+        (job,) = jobs(ROOT)
+        run.mkdir(exist_ok=True)
+        table.touch()
+        run_command(job.rpartition(" && ")[2])
+        assert not jobs("moved")
+        delete()
+    assert jobs(ROOT) == [job]
+
+
+@pytest.mark.slow
+def test_with_no_argument_it_plans_144_runs_and_sends_a_cpu_to_the_laptop_curves():
+    settings = {"PYTHON": sys.executable}
+    done = run_all(settings)
+    assert done.returncode and all(x in done.stderr for x in ("144 runs", "GB", "days", "laptop"))
+    sizes = [
+        int(job.split("--n ")[1].split()[0])
+        for job in run_all(settings, "jobs").stdout.splitlines()
+    ]
+    assert sizes == sorted(sizes) and (len(sizes), sizes[0], sizes[-1]) == (144, 1000, 100_000)
+    for wrong, cause in (({"METHODS": "byol"}, "no script byol.py"), ({"SIZES": "1k"}, "not '1k'")):
+        assert cause in run_all(settings | wrong).stderr
+
+
+def test_the_papers_own_settings_build_and_give_a_loss(planned):
+    """At full size, on the meta device: shapes without arithmetic."""
+    archs = []
+    for cfg, *_ in planned("layers", SCALE="paper", SEEDS="1", DATA="imagenet"):
+        script = sys.modules[type(cfg).__module__]
+        with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
+            model = script.Model(cfg)
+            assert model(*model.views(torch.empty(cfg.batch_size, 3, 224, 224))).shape == ()
+        archs.append((cfg.arch, cfg.n, cfg.batch_size, cfg.epochs, cfg.schedule))
+    names = ("resnet50", "resnet50", "base", "base", "small")
+    assert archs == [(arch, None, 1024, 1000, "cosine") for arch in names]
+
+
+def test_an_extra_runs_as_a_script_with_nothing_installed():
+    lookup = [sys.executable, "-c", "import common; print(common.__file__)"]
+    found = subprocess.run(lookup, cwd=ROOT / "extras", capture_output=True, text=True).stdout
+    assert Path(found.strip()) == ROOT.resolve() / "common.py"
+    with pytest.raises(SystemExit, match="gone does not exist"):
+        run_script(ROOT / "extras/vicreg.py", ["--data", "gone"])
