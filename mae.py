@@ -112,7 +112,7 @@ class Model(nn.Module):
 
 def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     if cfg.muon:
-        return common.muon(model, cfg.lr, cfg.weight_decay)
+        return common.muon(model, cfg.lr, cfg.weight_decay, betas=(0.9, 0.95))
     groups = common.decay_groups(model, cfg.weight_decay)
     return torch.optim.AdamW(groups, cfg.lr, betas=(0.9, 0.95), fused=True)
 

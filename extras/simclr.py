@@ -121,7 +121,7 @@ class Model(nn.Module):
 
 def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     if cfg.muon:
-        return common.muon(model, cfg.lr, cfg.weight_decay)
+        return common.muon(model, cfg.lr, cfg.weight_decay, decay_all=True)
     if cfg.arch == "resnet50":
         return torch.optim.SGD(common.decay_groups(model, cfg.weight_decay), cfg.lr, momentum=0.9)
     return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)

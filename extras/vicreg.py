@@ -151,7 +151,7 @@ class Lars(torch.optim.SGD):
 
 def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     if cfg.muon:
-        return common.muon(model, cfg.lr, cfg.weight_decay)
+        return common.muon(model, cfg.lr, cfg.weight_decay, decay_all=True)
     if cfg.arch == "resnet50":
         return Lars(model, cfg.lr, cfg.weight_decay)
     return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)

@@ -73,13 +73,13 @@ class Muon(torch.optim.AdamW):
     beta = 0.95
 
     def __init__(
-        self, model: nn.Module, matrices: list[Tensor], lr: float, weight_decay: float
+        self, model: nn.Module, matrices: list[Tensor], lr: float, weight_decay: float, **adamw: Any
     ) -> None:
         groups = decay_groups(model, weight_decay)
         groups[0]["params"] = [p for p in groups[0]["params"] if p not in set(matrices)]
         for shape in sorted({m.shape for m in matrices}):  # those of one shape go as one batch
             groups.append({"params": [m for m in matrices if m.shape == shape]})
-        super().__init__(groups, lr, weight_decay=weight_decay, fused=True)
+        super().__init__(groups, lr, weight_decay=weight_decay, fused=True, **adamw)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> Any:  # type: ignore[override]
@@ -104,10 +104,14 @@ class Muon(torch.optim.AdamW):
         super().step()
 
 
-def muon(model: nn.Module, lr: float, weight_decay: float) -> Muon:
+def muon(
+    model: nn.Module, lr: float, weight_decay: float, decay_all: bool = False, **adamw: Any
+) -> Muon:
     """Muon for the matrices of every trained transformer block, a decoder's or predictor's too."""
     in_blocks = [p for name, p in model.named_parameters() if ".blocks." in name]
     matrices: list[Tensor] = [p for p in in_blocks if p.ndim == 2 and p.requires_grad]
     if not matrices:
         raise InputError("--muon is for a ViT's blocks, and this encoder has none")
-    return Muon(model, matrices, lr, weight_decay)
+    opt = Muon(model, matrices, lr, weight_decay, **adamw)
+    opt.param_groups[1]["weight_decay"] = weight_decay * decay_all  # of biases and gains
+    return opt

@@ -19,7 +19,7 @@ import common
 import probe
 from small_data_ssl import augment, run_folder, scores
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import sources
+from small_data_ssl.images import sources, store
 
 
 @pytest.mark.parametrize("method", METHODS)

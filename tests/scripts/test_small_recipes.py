@@ -54,6 +54,18 @@ def test_muon_moves_every_blocks_matrix_by_a_nearly_orthogonal_step(data, method
         assert strong.min() > 0.6 and strong.max() < 1.25, name
 
 
+@pytest.mark.parametrize("method", ["barlow", "moco", "dino", "mae", "ijepa", *EXTRAS])
+def test_muon_changes_nothing_for_the_other_weights(method):
+    script = importlib.import_module(method)
+    model, found = script.Model(script.Config(arch="micro")), []
+    names = {p: n for n, p in model.named_parameters() if p.requires_grad}
+    for muon in (False, True):
+        groups = script.optimizer(model, script.Config(muon=muon)).param_groups
+        rules = {p: (g["weight_decay"], g["betas"]) for g in groups for p in g["params"]}
+        found.append({name: rules[p] for p, name in names.items()})
+    assert found[0] == found[1]
+
+
 def test_muon_needs_blocks():
     with pytest.raises(InputError, match="--muon is for a ViT"):
         common.muon(torch.nn.Linear(2, 2), lr=1, weight_decay=0)
