@@ -6,6 +6,7 @@
 
 A line is the mean over seeds, and its band runs from the lowest seed to the highest. Hollow
 diamonds and dotted levels are the papers' published values. A table of the same is printed.
+A probe's score is that of its last epoch, but for its best beside a paper's, which is a best too.
 """
 
 import sys
@@ -156,7 +157,7 @@ class Config:
     figure: str = positional("what to draw", choices=(*FIGURES, "confusions", *PICTURES))
     inputs: tuple[Path, ...] = positional("probe tables and run folders, or a checkpoint")
     out: Path | None = flag(None, "a .png, .pdf or .svg file (default: runs/FIGURE.png)")
-    score: str = flag("best", "which epoch of a probe to show", choices=("best", "last"))
+    score: str | None = flag(None, "which epoch of a probe to show", choices=("best", "last"))
     published: bool = flag(True, "mark the papers' values")
     seed: int = flag(0, "fixes a picture's views", least=0, most=2**32 - 1)
     script: Path | None = flag(None, "the method's script, if not ours or in the working folder")
@@ -177,12 +178,18 @@ def picture(cfg: Config) -> Any:
 
 
 def chart(cfg: Config) -> Any:
-    results = Results([*cfg.inputs], cfg.score)
+    results = Results([*cfg.inputs], cfg.score or "last")
     if cfg.figure == "confusions":
         return charts.draw_confusions(results.rows + results.baselines)
     if not (points := list(FIGURES[cfg.figure](results))):
         raise InputError(f"these inputs hold nothing that the figure '{cfg.figure}' shows")
-    panels = charts.group(charts.with_published(cfg.figure, points) if cfg.published else points)
+    if cfg.published:
+        marked = {mark.panel for mark in charts.published_points(cfg.figure, points)}
+        results.score = cfg.score or "best"
+        pairs = zip(points, FIGURES[cfg.figure](results), strict=True)
+        points = [best if last.panel in marked else last for last, best in pairs]
+        points += charts.published_points(cfg.figure, points)
+    panels = charts.group(points)
     if cfg.figure == "verdict":
         print(verdict(results))
     else:

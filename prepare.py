@@ -17,7 +17,7 @@ from small_data_ssl.images.store import Reading
 @dataclass
 class Config:
     sources: tuple[str, ...] = positional("tiny-imagenet, cifar10, vtab, shapes or paths")
-    image_size: int = flag(64, "images are resized to this many pixels a side", least=8)
+    image_size: int = flag(64, "images are resized to this many pixels a side", least=8, most=1024)
     cache: str = flag("data", "where downloads and decoded images go")
     label_column: str | None = flag(None, "which column of a table holds the classes")
     bands: str | None = flag(None, "which bands are red, green and blue, such as 3,2,1")

@@ -29,10 +29,10 @@ def leave_one_out_knn(x: Tensor, labels: Tensor, k: int = 20) -> float:
 
 
 def unseen_images(path: Path, count: int) -> Images:
-    names = ("n", "seed", "data", "cache", "image_size", "label_column", "bands")
-    settings = run_folder.load(path)["config"]
+    names = ("n", "seed", "data", "cache", "image_size", "label_column", "bands", "group_column")
+    settings = (saved := run_folder.load(path))["config"]
     cfg = common.Config(**{name: x for name, x in settings.items() if name in names})
-    images, _ = common.subset(replace(cfg, n=None))
+    images, _ = common.subset(replace(cfg, n=None), by_place=not saved["code"])
     unseen = torch.arange(len(images))[cfg.n :]
     if len(unseen) < count:
         raise InputError(f"{path} left only {len(unseen)} training images unseen, not {count}")

@@ -21,8 +21,10 @@ from itertools import pairwise
 from pathlib import Path
 
 from experiments import barlow_thesis, critical_periods, ijepa_thesis, ours, runner
-from experiments.plan import Figure, Job, Plan, count, variable
+from experiments.plan import Figure, Job, Plan, as_path, count, variable
 from small_data_ssl.cli import InputError, launch, note
+from small_data_ssl.disk import require_writable
+from small_data_ssl.images.files import RESULTS
 
 PAPERS = (*barlow_thesis.TARGETS, *ijepa_thesis.TARGETS, *critical_periods.TARGETS)
 TARGETS = {f.__name__.replace("_", "-"): f for f in (*PAPERS, ours.laptop, ours.demo, ours.course)}
@@ -35,15 +37,12 @@ def make_plan(target: str, arguments: list[str], results: Path) -> Plan:
             raise InputError("own needs your images: bash run_all.sh own PATH")
         from experiments.own import own  # only now: it reads the images, which takes torch
 
-        yield from own(results, path)
+        yield from own(results, as_path(path))
     elif arguments:
         raise InputError(f"give one target at a time, and flags in FLAGS, not '{arguments[-1]}'")
-    elif target not in TARGETS:
-        raise InputError(f"no target is called {target}; --help lists them")
     else:
         if (experiment := TARGETS[target]) in PAPERS:  # each has one figure, of its own name
-            score = "--score last" if experiment in critical_periods.TARGETS else ""
-            yield Figure(target, results / f"{target}.png", score)
+            yield Figure(target, results / f"{target}.png")
         yield from experiment(results)
 
 
@@ -79,7 +78,10 @@ def main(argv: list[str]) -> None:
         return print(__doc__)
     only_prints = argv[:1] == ["jobs"]
     target, *arguments = argv[only_prints:] or ["curves"]
-    results = Path(variable("OUT"), target)
+    if target not in (*TARGETS, "own"):
+        raise InputError(f"no target is called {target}; --help lists them")
+    require_writable((results := Path(variable("OUT"), target)) / "jobs" / RESULTS)
+    (results / RESULTS).touch()  # so that nothing in it is ever read as data
     plan, jobs = list(make_plan(target, arguments, results)), []
     for step in plan:
         if isinstance(step, Job):

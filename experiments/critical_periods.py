@@ -46,7 +46,7 @@ def both_domains(results: Path, file: Path, *flags: object) -> Iterator[Command]
     if not variable("OOD"):
         yield probe(results, variable("VTAB"), file, "--tasks", "eurosat", *flags)
     for other in filter(None, variable("OOD").split(":")):
-        yield probe(results, other, file, *flags)
+        yield probe(results, plan.as_path(other), file, *flags)
 
 
 def fisher(results: Path) -> Plan:

@@ -8,8 +8,7 @@ from experiments import plan
 from experiments.plan import SIX, Figure, Job, Plan, folder, pretrain, probe, tool, variable
 from small_data_ssl.scripts import ROOT
 
-LAST = "--score last"
-CURVES = "--score last --no-published"
+CURVES = "--no-published"
 FEW_LABELS = "--shots 10 --draws 5".split()
 
 
@@ -26,8 +25,8 @@ def laptop(results: Path) -> Plan:
             scored += [run / "epoch_0000.pt", *["pixels", "patches"] * (method == methods[0])]
         scored += ["--seed", seed, "--standardize"]
         yield probe(results, variable("CIFAR"), *scored, "--protocol", "linear-10k")
-        if vtab := os.getenv("VTAB"):  # only if given, as it is a large download
-            yield probe(results, vtab, *scored)
+        if os.getenv("VTAB"):  # only if given, as it is a large download
+            yield probe(results, variable("VTAB"), *scored)
 
 
 # What a few hundred steps on `shapes` change in a small recipe. Most of such a picture is a fine
@@ -46,7 +45,7 @@ def on_shapes(method: str, n: str, seed: str, run: Path, *flags: object) -> Job:
 def demo(results: Path) -> Plan:
     """The five methods on generated shapes: offline, in under ten minutes."""
     yield Figure("curves", results / "curves.png", CURVES)
-    yield Figure("scores", results / "scores.png", LAST)
+    yield Figure("scores", results / "scores.png")
     yield Figure("log", results / "log.png")
     sizes, seeds = plan.sizes("125 500 2000"), plan.seeds("42")
     budget = plan.equal_updates(320, evaluations=8)
@@ -85,7 +84,7 @@ EXERCISES = {  # each chapter's runs beside the healthy one, and what they chang
 
 def course(results: Path) -> Plan:
     """The exercises and the pictures of docs/course. METHODS picks a chapter."""
-    yield Figure("ends", results / "ends.png", LAST)
+    yield Figure("ends", results / "ends.png")
     (n, *_), seeds = plan.sizes("1000"), plan.seeds("42 43")
     images = Path(variable("PICTURES", results))
     budget = "--epochs 24 --eval-every 3 --save-every 2"
@@ -108,4 +107,4 @@ def course(results: Path) -> Plan:
         yield Figure("curves", images / "curves.png", CURVES, (stored / "laptop/probe.csv",))
         yield Figure("peaks", images / "peaks.png", "", (*sorted(stored.glob("frugal/n*_seed*")),))
         inputs = study / "probe.csv", *sorted(study.glob("*_seed*"))
-        yield Figure("periods", images / "periods.png", LAST, inputs)
+        yield Figure("periods", images / "periods.png", "", inputs)

@@ -10,13 +10,14 @@ from experiments.plan import Figure, Plan, folder, pretrain, probe, tool
 from small_data_ssl import machine
 from small_data_ssl.cli import InputError, Parser, note
 from small_data_ssl.disk import atomic, digest
-from small_data_ssl.images import sources
+from small_data_ssl.images import holdout, sources
 from small_data_ssl.images.store import Images, Reading
 from small_data_ssl.pretrained import TIMM, timm_model
 from small_data_ssl.scores import MOST_DRAWN
 from small_data_ssl.tables import read_text
 
 PRETRAINED = "vit_small_patch16_224.dino"
+READING = "--label-column", "--bands", "--group-column"
 RECIPES = {"CPU": "--recipe small", "GPU": "--schedule cosine --warmup-steps 100"}
 SIDES = {"CPU": 32, "GPU": 64}
 STEPS = {"CPU": 1200, "GPU": 12_000}
@@ -47,11 +48,13 @@ def downloaded_model() -> list[str]:
 
 
 def claim(results: Path, path: str, splits: dict[str, Images]) -> None:
-    """One folder holds the results of one set of images."""
-    mark = digest([(split, x.fingerprint(), x.labels.tolist()) for split, x in splits.items()])
-    file = results / "source.txt"
-    if file.exists() and (earlier := read_text(file).partition(" "))[0] != mark:
-        other = f"other images or labels, from {earlier[2]}"
+    """One folder holds the results of one set of images, under one recipe."""
+    flags = [word for word in plan.words("FLAGS") if word not in ("--restart", "--resume")]
+    mark = digest([(split, x.identity()) for split, x in splits.items()], flags, os.getenv("STEPS"))
+    file, is_forced = results / "source.txt", flags != plan.words("FLAGS")
+    has_results = file.exists() and any(results.glob("*/final.pt"))
+    if has_results and not is_forced and (earlier := read_text(file).partition(" "))[0] != mark:
+        other = f"other images, labels, FLAGS or STEPS, from {earlier[2]}"
         raise InputError(f"{results} holds the results of {other}; set OUT to another folder")
     with atomic(file) as partial:
         partial.write_text(f"{mark} {path}", encoding="utf-8", errors="backslashreplace")
@@ -59,49 +62,49 @@ def claim(results: Path, path: str, splits: dict[str, Images]) -> None:
 
 def own(results: Path, path: str) -> Plan:
     parser = Parser(allow_abbrev=False, argument_default=SUPPRESS)
-    for name in ("--cache", "--label-column", "--bands", "--device"):  # these of FLAGS matter here
+    for name in ("--cache", "--device", *READING):  # these of FLAGS matter here too
         parser.add_argument(name, dest=name)
     given = vars(parser.parse_known_args(plan.words("FLAGS"))[0])
     device = "CPU" if machine.pick_device(given.pop("--device", "auto")).type == "cpu" else "GPU"
-    how = Reading(given.get("--label-column"), given.get("--bands"))
+    how = Reading(given.get(READING[0]), given.get(READING[1]), given.get(READING[2]))
+    reading = [*chain(*given.items())]
     splits = sources.one_task(path, SIDES[device], given.get("--cache", "data"), how)
     claim(results, path, splits)
 
     is_labelled = len(splits["train"].labelled().labels.unique()) > 1
-    sizes = choose_sizes(len(sources.pretraining_split(splits, path)[0]), is_labelled)
+    sizes = choose_sizes(len(holdout.for_pretraining(splits)[0]), is_labelled)
     seeds, methods = plan.seeds("42 43" if is_labelled else "42"), plan.methods("frugal")
     flags = [*RECIPES[device].split(), *plan.equal_updates(STEPS[device], evaluations=12)]
     note(f"own: {' '.join(methods)} on the {device}, with {' '.join(map(str, flags))}")
     note(f"own: on {', '.join(map(str, sizes))} images, with seeds {' '.join(seeds)}")
     runs = [*product(sizes, seeds, methods)]
     seconds = len(runs) * (plan.count("STEPS", STEPS[device]) * SECONDS[device][0] + 20)
-    features, neighbours = results / "features.npz", results / "neighbours.png"
     if is_labelled:
-        train, test = sources.probing_split(splits, path)
+        train, test = holdout.for_probe(splits, path)
         shots, model = choose_shots(train), downloaded_model()
         encoded = len(test) + min(len(train), 5 * shots[-1] * len(train.classes))
         seconds += len(model) * encoded * SECONDS[device][1]
         note(f"own: scored on {len(test)} images, with labels for {shots[-1]} of a class")
-        yield Figure("verdict", results / "curves.png", "--score last")
+        yield Figure("verdict", results / "curves.png", "--no-published")
         if len(train.classes) <= MOST_DRAWN:
             yield Figure("confusions", results / "confusions.png")
     else:
         yield Figure("log", results / "log.png")
-        yield f"The features are in {features}, and {neighbours} shows what they find alike."
+        yield f"{results} has each run's features, and neighbours that show what they find alike."
         yield "With no labels, nothing was scored. Some 15 in each class would give a verdict."
     note(f"own: this should take about {round(seconds / 60) + 1} minutes")
 
-    flags += ["--knn-on", "train", "--save-every", 100_000]  # no scored image takes part in a run
+    flags += ["--save-every", 100_000]
     for i, (n, seed, method) in enumerate(runs):
         run = folder(results, method, n, seed)
         yield pretrain(method, n, seed, run, *flags, data=path)
         if is_labelled:
             scored = [run / "final.pt", *[run / "epoch_0000.pt"] * (n == sizes[0])]
             baselines = ["colour", "patches", *model] * (i == 0)
-            labels = [*chain(*given.items()), "--shots", *shots, "--draws", 5]
+            labels = [*reading, "--shots", *shots, "--draws", 5]
             yield probe(results, path, *scored, *baselines, *labels)
         else:
-            yield probe(
-                results, path, run / "final.pt", *chain(*given.items()), "--export", features
-            )
+            own = "" if len(runs) == 1 else f"_{run.name}"
+            features, neighbours = results / f"features{own}.npz", results / f"neighbours{own}.png"
+            yield probe(results, path, run / "final.pt", *reading, "--export", features)
             yield tool("plot.py", "neighbours", run / "final.pt", "--out", neighbours)

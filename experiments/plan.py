@@ -16,13 +16,14 @@ Command = list[str]
 
 ALL_SIZES = "1000 2000 4000 8000 16000 32000 64000 100000"
 SIX = "barlow moco dino mae ijepa frugal"
-DEFAULTS = {"DATA": "tiny-imagenet", "CIFAR": "cifar10", "VTAB": "vtab", "OUT": "runs"}
+PATHS = {"DATA": "tiny-imagenet", "CIFAR": "cifar10", "VTAB": "vtab", "OUT": "runs"}
 
 
 class Job(NamedTuple):
-    """A pretraining run's folder, and the commands that make it and then use it, in order."""
+    """A pretraining run's folder and script, and the commands that make it and then use it."""
 
     run: Path
+    script: Path
     commands: list[Command]
 
 
@@ -39,8 +40,15 @@ class Figure(NamedTuple):
 Plan = Iterator[Job | Command | Figure | str]
 
 
+def as_path(text: str) -> str:
+    """So that no program takes it for a flag, or ~ for a folder's name."""
+    return os.path.abspath(text) if text.startswith("-") else os.path.expanduser(text)
+
+
 def variable(name: str, usual: object = "") -> str:
-    return os.getenv(name) or DEFAULTS.get(name, str(usual))
+    if name in PATHS:
+        return as_path(os.getenv(name) or PATHS[name])
+    return os.getenv(name) or str(usual)
 
 
 def words(name: str, usual: str = "") -> list[str]:
@@ -91,7 +99,8 @@ def pretrain(method: str, n: object, seed: str, run: Path, *flags: object, data:
     size = [] if n == "all" else ["--n", n]
     arguments = [script, "--data", data or variable("DATA"), "--seed", seed, *size, *flags]
     launcher = words("LAUNCH") or [sys.executable]
-    return Job(run, [[*launcher, *map(str, arguments), *words("FLAGS"), "--out", str(run)]])
+    command = [*launcher, *map(str, arguments), *words("FLAGS"), "--out", str(run)]
+    return Job(run, script, [command])
 
 
 def folder(parent: Path, name: str, n: object, seed: str) -> Path:

@@ -1,47 +1,72 @@
 """Runs an experiment's jobs, several at a time, or prints them.
 
-A job that ends leaves a mark, named for its commands, which is how a second call knows to skip it.
+A job that ends leaves a mark, named for its commands, its script's code and its images' files.
+That is how a second call knows to skip it.
 """
 
 import os
 import shlex
-import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from experiments.plan import Command, Figure, Job, tool
-from small_data_ssl.cli import InputError, note
+from small_data_ssl.cli import InputError, note, on_signals
 from small_data_ssl.disk import digest
-from small_data_ssl.scripts import ROOT
+from small_data_ssl.images.files import all_files
+from small_data_ssl.scripts import ROOT, code_of
+
+READS = "--data", "--monitor", "--init"
+code = cache(code_of)  # as the script was when the plan was made
+
+
+@cache
+def stamp(source: str) -> str:
+    """Changes when the files of a set of images do."""
+    names = all_files(Path(source)) if os.path.isdir(source) else [""]
+    stats = (path.stat() for path in (Path(source, name) for name in names) if path.exists())
+    return digest([(stat.st_size, stat.st_mtime_ns) for stat in stats])
 
 
 def mark(job: Job, results: Path) -> Path:
     """It holds no path of Python or of the checkout, so that those may move."""
     words = [word for command in job.commands for word in command if word != sys.executable]
-    name = digest([word.removeprefix(str(ROOT)) for word in words])
+    images = [stamp(word) for flag, word in pairwise(words) if flag in READS]
+    name = digest([word.removeprefix(str(ROOT)) for word in words], code(job.script), images)
     return results / "jobs" / f"{job.run.name}.{name}.done"
 
 
 def unfinished(jobs: list[Job], results: Path) -> list[Job]:
     """A mark counts only while what its job wrote exists, so deleting the table scores again."""
-    (results / "jobs").mkdir(parents=True, exist_ok=True)
+    left = []
     for job in jobs:
         flags = [dict(pairwise(command)) for command in job.commands]
         outputs = filter(None, (given.get("--export") or given.get("--out") for given in flags))
-        if not all(map(os.path.exists, outputs)):
-            mark(job, results).unlink(missing_ok=True)
-    return [job for job in jobs if not mark(job, results).exists()]
+        missing = [output for output in outputs if not os.path.exists(output)]
+        if missing or not mark(job, results).exists():
+            left.append(job)
+            is_everyones = any(output.endswith(".csv") for output in missing)
+            for stale in results.glob(f"jobs/{'*' if is_everyones else job.run.name}.*.done"):
+                stale.unlink()
+    return left
+
+
+def quoted(word: str) -> str:
+    """For bash, and on one line."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
 
 
 def as_line(job: Job, results: Path) -> str:
     """For GNU parallel or Slurm."""
     commands = [["cd", os.getcwd()], *job.commands, ["touch", str(mark(job, results))]]
-    return " && ".join(map(shlex.join, commands))
+    return " && ".join(" ".join(map(quoted, command)) for command in commands)
 
 
 class Runner:
@@ -92,21 +117,23 @@ class Runner:
     def run(self) -> None:
         if self.workers > 1:
             note(f"The progress of each run is in {self.results / 'jobs'}")
-        for name in {"SIGINT", "SIGTERM", "SIGHUP"} & set(dir(signal)):
-            if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup
-                signal.signal(getattr(signal, name), self.stop)
+        on_signals(self.stop)
         with ThreadPoolExecutor(self.workers) as pool:
             list(pool.map(self.work, unfinished(self.jobs, self.results)))
         if self.stopped.is_set():
             raise KeyboardInterrupt
+        if failed := [job for job in self.jobs if not mark(job, self.results).exists()]:
+            for job in failed:
+                note(f"failed: {job.run.name}")
+            advice = (
+                "If a folder was refused, set OUT to another, or put the flag it names in FLAGS"
+            )
+            raise InputError(f"the same command tries those again. {advice}")
         with open(self.results / "table.txt", "wb") as table:
             drawn = [  # the main one comes last
                 self.draw(figure, stdout=subprocess.DEVNULL if figure.inputs else table)
                 for figure in reversed(self.figures)
             ]
         sys.stdout.buffer.write(Path(table.name).read_bytes())
-        failed = [job for job in self.jobs if not mark(job, self.results).exists()]
-        for job in failed:
-            note(f"failed: {job.run.name}")
-        if failed or not all(drawn):
-            raise InputError("not everything finished; the same command tries those again")
+        if not all(drawn):
+            raise InputError("not every figure was drawn")

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import math
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, field, fields, is_dataclass
@@ -98,12 +99,21 @@ def bounded(kind: Any, least: float, most: float = math.inf) -> Callable[[str], 
     return number
 
 
+def on_signals(handler: Callable[..., Any]) -> None:
+    for number in (getattr(signal, x) for x in {"SIGINT", "SIGTERM", "SIGHUP"} & set(dir(signal))):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, handler)
+
+
 def launch(main: Callable[[], object]) -> None:
     """Run a script. What the user can put right ends in one line and a non-zero exit."""
+    on_signals(signal.default_int_handler)  # as Ctrl-C does, these then leave no partial file
     try:
         main()
     except (InputError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
+    except MemoryError:
+        sys.exit("error: out of memory")
     except KeyboardInterrupt:
         print("interrupted; what was saved is kept", file=sys.stderr)
         sys.exit(130)

@@ -108,7 +108,7 @@ def fused_where_faster(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def in_cache_sized_parts(layers: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """layers(*inputs), where rows do not interact. A CPU is fastest on as many as fit its cache."""
-    if torch.compiler.is_compiling() or not inputs[0].is_cpu:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not inputs[0].is_cpu:
         return layers(*inputs)
     count = math.ceil(inputs[0].numel() / (NUMBERS_FOR_A_THREAD * torch.get_num_threads()))
     if (count := min(count, len(inputs[0]))) <= 1:

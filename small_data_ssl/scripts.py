@@ -3,13 +3,16 @@
 For fisher.py, the pictures and the experiments, which use a script's own code and know no method.
 """
 
+import ast
 import importlib.util
 import sys
 from dataclasses import fields
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from small_data_ssl.cli import InputError
+from small_data_ssl.disk import digest
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -18,6 +21,30 @@ def find(method: str) -> Path | None:
     """The user's own script, in the working folder, comes before ours."""
     places = (folder / f"{method}.py" for folder in (Path(), ROOT, ROOT / "extras"))
     return next((path for path in places if path.is_file()), None)
+
+
+def code_of(path: Path, model: type | None = None) -> str:
+    """What a script does, apart from its comments, docstrings and layout."""
+    if model and not path.is_file():
+        return code_in_memory(model)
+    for node in ast.walk(tree := ast.parse(path.read_bytes(), path)):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ...
+    return digest([line for line in ast.unparse(tree).splitlines() if line.strip() != "..."])
+
+
+def code_in_memory(model: type) -> str:
+    """The same for a notebook, which has no file: of the functions around the model's class."""
+
+    def plain(x: Any) -> Any:
+        if isinstance(x, CodeType):
+            return x.co_code, x.co_names, [*map(plain, x.co_consts)]
+        return sorted(map(repr, x)) if isinstance(x, frozenset) else x
+
+    around = model.forward.__globals__  # type: ignore[attr-defined]
+    own = [x for x in around.values() if getattr(x, "__module__", "") == around.get("__name__")]
+    own += [x for kind in own if isinstance(kind, type) for x in vars(kind).values()]
+    return digest(sorted({digest(plain(x.__code__)) for x in own if hasattr(x, "__code__")}))
 
 
 def load(path: Path) -> Any:

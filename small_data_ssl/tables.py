@@ -30,7 +30,7 @@ def parse(text: str) -> Table:
     """The delimiter is the one that parts the most rows. The header is the first full row."""
 
     def split(delimiter: str) -> dict[int, list[str]]:
-        rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+        rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
         return {i: row for i, row in enumerate(rows, start=1) if "".join(row).strip()}
 
     def fit(rows: dict[int, list[str]]) -> tuple[int, int]:
@@ -73,12 +73,18 @@ def read_table(path: Path) -> Table:
         raise InputError(f"{path} is no CSV file: {error}") from error
 
 
-def numbered_rows(path: Path, columns: Sequence[str], kind: str) -> dict[int, Row]:
-    """The rows of a table that has at least these columns, by their numbers in a spreadsheet."""
+def numbered_rows(
+    path: Path, columns: Sequence[str], kind: str, known: Sequence[str] = ()
+) -> dict[int, Row]:
+    """The rows of a table that has at least these columns, by their numbers in a spreadsheet.
+
+    Their headings, and any that are `known`, may be in capitals.
+    """
     try:
         title, header, rows = read_table(path)
     except InputError as error:
         raise InputError(f"{path} is not {kind}: {error}") from error
+    header = [name.lower() if name.lower() in (*columns, *known) else name for name in header]
     if missing := [name for name in columns if name not in header]:
         first = ", ".join([*title, header][0])[:80]
         raise InputError(f"{path} is not {kind}: no column is '{missing[0]}'. It begins {first!r}")
@@ -107,6 +113,7 @@ def write_csv(path: Path, rows: list[Row], columns: Sequence[str] = ()) -> None:
     names = list(dict.fromkeys([*columns, *(name for row in rows for name in row)]))
     lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
     with atomic(path) as partial, open(partial, "w", newline="", encoding="utf-8") as file:
-        csv.writer(file, lineterminator="\n").writerows(
-            ["" if x is None else guarded(printable(x)) for x in line] for line in lines
-        )
+        for line in lines:  # the writer quotes a cell's \r only if its own lines end in one
+            cells = ["" if x is None else guarded(printable(x)) for x in line]
+            csv.writer(text := io.StringIO()).writerow(cells)
+            file.write(text.getvalue().removesuffix("\r\n") + "\n")

@@ -18,7 +18,7 @@ from PIL import Image
 
 import common
 import probe
-from small_data_ssl.images import sources
+from small_data_ssl.images import holdout, sources
 from small_data_ssl.images.store import Reading
 
 ROOT = Path(__file__).parent.parent
@@ -179,6 +179,15 @@ def save(path, image=100, **options):
 
 def load(source, size=8, **reading):
     return sources.one_task(str(source), size, "cache", Reading(**reading))
+
+
+def for_pretraining(source, size, cache):
+    return holdout.for_pretraining(sources.one_task(str(source), size, cache))
+
+
+def for_probe(source, size, cache):
+    for name, splits in sources.each_task(str(source), size, cache):
+        yield name, *holdout.for_probe(splits, name)
 
 
 def summary(images):

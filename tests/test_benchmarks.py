@@ -59,9 +59,9 @@ def test_gpu_check_asks_for_a_share_of_the_card_and_twice_the_tuned_peer(
 def test_each_case_runs(case, monkeypatch, data):
     for peer in ("lightly", "timm", "transformers"):
         pytest.importorskip(peer)
-    images = sources.for_pretraining(str(data), 64, str(data.parent / "cache"))[0]
+    images = sources.one_task(str(data), 64, str(data.parent / "cache"))["train"]
     images = images[torch.arange(2000) % 40]
-    monkeypatch.setattr(sources, "for_pretraining", lambda *_: (images, images))
+    monkeypatch.setattr(sources, "one_task", lambda *_: {"train": images, "val": images})
     monkeypatch.setitem(speed.common.VITS, "micro", (16, 1, 2, 8))
     monkeypatch.setattr(speed.machine, "can_compile", lambda _: False)  # or each takes minutes
     ticks = iter([100, 107, 109])
@@ -81,7 +81,7 @@ def test_the_table_has_ratios_and_names_a_failure(monkeypatch):
 
     monkeypatch.setattr(speed.subprocess, "run", child)
     monkeypatch.setattr(speed, "matmul_rate", lambda *_: 1e12)
-    monkeypatch.setattr(sources, "for_pretraining", lambda *_: None)
+    monkeypatch.setattr(sources, "one_task", lambda *_: None)
     speed.main(speed.CASES[:3])
     ours, thesis, tuned = read_csv("runs/benchmark.csv")
     assert (thesis["ours_is_faster_by"], tuned["error"]) == ("3.5", "no compiler")

@@ -66,6 +66,7 @@ def test_the_compiled_path_gives_the_plain_losses(method, mode, data, graphs, mo
 
     monkeypatch.setattr(common, "SAVING_SHARE", float("inf"))
     monkeypatch.setattr(common.Monitor, "evaluate", peaks_early)
+    monkeypatch.setattr(common.Monitor, "is_real", lambda *_: True)
     flags = f"--device {DEVICE} --deficit 0:1 --lr 1e-4"
     flags += " --small-crops 1" * ("dino" in method)
     scores, interrupted = itertools.count(99, -1), []

@@ -83,8 +83,7 @@ def run_line(line):
 
 def follow(page, data, monkeypatch, capsys):
     """Returns the variables that the page's Python left."""
-    for name in ("eurosat", "tiny-imagenet-200", "cifar10-10k"):
-        shutil.copytree(data, name)
+    shutil.copytree(data, "eurosat")
     shutil.copytree(data / "test", "new")
     bundle, find = write_vtab(Path("bundle"), ["cifar", "eurosat"]), sources.find_tasks
     toys = {"tiny-imagenet": data, "cifar10": data, "vtab": bundle}
@@ -122,7 +121,7 @@ def test_its_commands_run(page, data, monkeypatch, capsys, request):
             torch.testing.assert_close(left["feature"], expected, atol=1e-4, rtol=0)
             assert left["saved"]["pool"] == pool
     if page.name == "9-your-method.md":  # the added method is its own, to the evaluators too
-        run_line("python barlow.py --data shapes --out runs/barlow")
+        run_line("python barlow.py --data shapes --recipe small --out runs/barlow")
         ours, added = (read_csv(f"runs/{r}/log.csv")[1] for r in ("barlow", "hsic"))
         assert float(added["loss"]) > 2 * float(ours["loss"])
         assert read_csv("runs/probe.csv")[0]["method"] == "hsic"

@@ -1,5 +1,6 @@
 """Each target's plan; one target of each paper, and ours, at toy size; and the runner."""
 
+import ast
 import functools
 import os
 import shlex
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, drawn, read_csv, run_command, run_script, write_vtab
+from helpers import ROOT, drawn, read_csv, run_command, run_script, save, write_vtab
 
 import common
 import fisher
@@ -106,7 +107,6 @@ def test_our_curves_give_every_size_one_network_and_equal_updates(planned, data,
     runs = [job[0] for job in planned(*arguments, PRETRAINED="", FLAGS="--device cpu")]
     (shared,) = {(c.arch, c.image_size, c.patch_size, c.steps, c.eval_steps) for c in runs}
     assert all(shared) and [c.n for c in runs] == sorted(c.n for c in runs) != [runs[0].n]
-    assert target != "own" or {c.knn_on for c in runs} == {"train"}  # never the scored images
     assert {job[0].steps for job in planned(*arguments, STEPS="77")} == {77}
     budgets = {(job[0].steps, job[0].epochs) for job in planned(*arguments, FLAGS="--epochs 3")}
     assert budgets == {(None, 3)}
@@ -141,9 +141,8 @@ def experiment(target, settings, **changes):
     done, out = run_all(settings, target), Path("my runs", target)
     assert done.returncode == 0 and "[1/" not in done.stderr, done.stderr
     table = [out / "probe.csv"] * (out / "probe.csv").exists()
-    score = "last" if target in ("fisher", "deficits", "layers", "distillation") else "best"
     inputs = map(str, [*table, *sorted(Path("my runs").glob("*_seed?"))])
-    lines = drawn(plot.main([target, *inputs, "--score", score]))
+    lines = drawn(plot.main([target, *inputs]))
     assert (out / f"{target}.png").exists()
     for title, panel in lines.items():
         assert title in done.stdout
@@ -156,7 +155,7 @@ def experiment(target, settings, **changes):
     return table and read_csv(table[0]), lines
 
 
-def score(rows, run, column="best", **others):
+def score(rows, run, column="last", **others):
     found = [r for r in rows if run in r["checkpoint"] and others.items() <= r.items()]
     assert found
     return pytest.approx(sum(float(row[column]) for row in found) / len(found))
@@ -406,3 +405,63 @@ def test_an_extra_runs_as_a_script_with_nothing_installed():
     assert Path(found.strip()) == ROOT.resolve() / "common.py"
     with pytest.raises(SystemExit, match="gone does not exist"):
         run_script(ROOT / "extras/vicreg.py", ["--data", "gone"])
+
+
+def test_an_edited_script_or_other_images_make_a_finished_job_unfinished(settings, calls):
+    settings["DATA"] = str(shutil.copytree(settings["DATA"], "copy"))
+
+    def finish():
+        jobs = run_all(settings, "jobs", "overtraining").stdout
+        subprocess.run(["bash", "-c", jobs], check=True)
+        return bool(jobs)
+
+    assert finish() and not finish()
+    Path("barlow.py").write_text(f"# a comment\n{STAND_IN}")
+    assert not finish()
+    Path("barlow.py").write_text(f"x = 1\n{STAND_IN}")
+    assert finish()
+    save("copy/train/class0/0.png")
+    assert finish() and not finish()
+
+
+def test_after_the_table_is_deleted_every_size_is_probed_again(settings):
+    def finish(sizes):
+        jobs = run_all(settings | {"SIZES": sizes}, "jobs", "selection").stdout.splitlines()
+        for job, n in zip(jobs, sizes.split()[-len(jobs) :], strict=True):
+            Path(f"my runs/barlow-two-monitors_n{n}_seed1").mkdir(exist_ok=True)
+            run_command(job.rpartition(" && ")[2])
+        table.touch()
+
+    table = Path("my runs/selection/probe.csv")
+    finish("8 16")
+    table.unlink()
+    finish("8")
+    (job,) = run_all(settings | {"SIZES": "8 16"}, "jobs", "selection").stdout.splitlines()
+    assert "--n 16" in job
+
+
+@pytest.mark.parametrize("text", ["a\ntouch ran", "a\tb", "-x", "~", "$(touch ran)'"])
+def test_a_path_is_one_argument_in_a_printed_job(settings, calls, text):
+    Path("barlow.py").write_text(f"{STAND_IN.partition('seed =')[0]}print(repr(sys.argv))")
+    settings |= {"DATA": text, "OUT": text, "HOME": os.path.abspath("home")}
+    (job,) = run_all(settings, "jobs", "overtraining").stdout.splitlines()
+    given = ast.literal_eval(subprocess.check_output(["bash", "-c", job], text=True))
+    path = {"-x": os.path.abspath("-x"), "~": settings["HOME"]}.get(text, text)
+    assert given[1:3] == ["--data", path] and given[-1] == f"{path}/barlow_n8_seed1"
+    assert not {"ran", "~"} & set(os.listdir())
+
+
+def test_own_never_reads_its_results_as_images_and_a_seed_can_be_added(planned, data, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(data / "train", "here"))
+    before = planned("own", ".", PRETRAINED="", FLAGS="--device cpu")
+    save("runs/own/curves.png")
+    save(f"{before[0][0].out}/final.pt", format="png")
+    after = [job[0] for job in planned("own", ".", SEEDS="42 43 44")]
+    assert [run for run in after if run.seed != 44] == [job[0] for job in before]
+    with pytest.raises(common.InputError, match="set OUT"):
+        planned("own", ".", FLAGS="--device cpu --lr 1")
+
+
+def test_own_without_labels_gives_each_method_its_own_export(planned, data):
+    jobs = planned("own", str(data / "train/class0"), METHODS="mae moco", FLAGS="--device cpu")
+    assert len({job[1].export for job in jobs}) == len({job[2].out for job in jobs}) == 2

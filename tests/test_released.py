@@ -2,6 +2,7 @@
 
 format1.zip is a folder of images and an unfinished run on them, as format 1 wrote it. So that it
 compresses, each tensor repeats its first 37 values. Never regenerate it; add one for a new format.
+held_by_place.zip is the same for a folder with no split, from the last release.
 released_scripts.zip has the method scripts of the last release, as users copied them.
 """
 
@@ -57,7 +58,7 @@ def test_a_format_1_run_resumes_and_every_evaluator_reads_it(stored, capsys):
     barlow.main(common.parse(barlow.Config, FLAGS.split()))
     assert "resuming from step 4" in capsys.readouterr().err
     assert read_csv(stored / "log.csv")[:3] == before
-    probe.main("run/final.pt --data images --out scores.csv".split())
+    probe.main("run/final.pt --data images --out scores.csv --no-standardize".split())
     assert scores.read(Path("scores.csv"))[0].items() >= scored[0].items()
     fisher.main(["run", "--batches", "2"])
     assert [row["epoch"] for row in read_csv("run/fisher.csv")] == ["0", "2", "4"]
@@ -87,7 +88,8 @@ def test_a_frugal_run_of_the_first_release_opens_and_goes_on(data, finished):
     run = train(data, "run", f"{flags} 1", "extras.frugal")
     for path in run.glob("*.pt"):
         saved = torch.load(path)
-        del saved["monitored"], saved["rising"]
+        for key in ("monitored", "rising", "code", "source", "seen"):
+            del saved[key]
         later = ("pool", "mix", "mild", "init", "bands", "eval_steps")
         saved["config"] = {name: x for name, x in saved["config"].items() if name not in later}
         torch.save(saved | {"flags": ""}, path)
@@ -95,6 +97,7 @@ def test_a_frugal_run_of_the_first_release_opens_and_goes_on(data, finished):
     assert (model.encoder.pool, cfg.mix) == ("cls", 0) and "--pool cls" in saved["flags"]
     with pytest.raises(InputError, match="made with --pool cls, not mean; --mix 0.0, not 0.7"):
         train(data, "run", "--seed 1 --min-cooldown-steps 1", "extras.frugal")
+    train(data, "run", "--resume", "extras.frugal")
     runs = [train(data, out, f"{flags} 2", "extras.frugal") for out in ("run", "unbroken")]
     assert_identical(*(torch.load(run / "final.pt")["model"] for run in runs))
 

@@ -14,6 +14,7 @@ from small_data_ssl.cli import InputError, extra, printable
 from small_data_ssl.figures import published
 from small_data_ssl.figures.results import (
     CLOSURE,
+    INITIAL,
     LEVEL,
     PUBLISHED,
     UNTRAINED,
@@ -34,19 +35,28 @@ SPARE_COLOURS = ("navy", "olive", "crimson", "darkgreen", "magenta", "slateblue"
 VARIANTS = (("-", "o"), ("-.", "s"), ((0, (1, 1)), "^"), ((0, (8, 2)), "v"), ("-", "x"))
 
 
-def with_published(figure: str, points: list[Point]) -> list[Point]:
-    methods = {point.series.method for point in points} | {"random"}
-    methods |= {"barlow"} if figure == "peaks" else set()  # the yardstick for every method
-    ours, curves = {(p.panel.subject, p.panel.protocol): p.panel for p in points}, []
+def published_points(figure: str, points: list[Point]) -> list[Point]:
+    """For panels with a score of the same images, encoder and protocol as a paper's."""
+    alike = {(p.panel, p.series.method) for p in points if p.is_as_published}
+    curves = []
     for (subject, protocol, method, *flags), curve in published.BESIDE.get(figure, {}).items():
-        if (subject, protocol) in ours and method in methods:
-            series = Series(method, "".join(f" {flag}" for flag in flags), PUBLISHED)
-            curves.append((ours[subject, protocol], series, curve))
+        is_yardstick = method == "random" or figure == "peaks"  # these are for every method
+        series = Series(method, "".join(f" {flag}" for flag in flags), PUBLISHED)
+        for panel in {panel for panel, ours in alike if ours == method or is_yardstick}:
+            if (panel.subject, panel.protocol) == (subject, protocol):
+                curves.append((panel, series, curve))
     for (subject, name), curve in published.APART.get(figure, {}).items():
         labels = ("", "epoch") if figure == "fisher" else points[0].panel[1:3]
         panel = Panel(f"{PUBLISHED}: {subject}", *labels)
         curves.append((panel, Series(name, "", PUBLISHED), curve))
-    return points + [Point(p, s, x, y) for p, s, curve in curves for x, y in curve.items()]
+    return [Point(p, s, x, y) for p, s, curve in curves for x, y in curve.items()]
+
+
+def title(panel: Panel, panels: Panels) -> str:
+    """Panels that differ only in their test images are numbered."""
+    twins = [other for other in panels if other._replace(test=panel.test) == panel]
+    which = f"test set {twins.index(panel) + 1}" if len(twins) > 1 else ""
+    return ", ".join(filter(None, (panel.subject, panel.protocol, which)))
 
 
 def group(points: list[Point]) -> Panels:
@@ -67,7 +77,7 @@ def is_bound(seeds: list[Point]) -> bool:
 
 def print_table(panels: Panels) -> None:
     for panel, curves in panels.items():
-        print(f"\n{panel.title}: {panel.y_label}".rstrip(": "))
+        print(f"\n{title(panel, panels)}: {panel.y_label}".rstrip(": "))
         for series, curve in curves.items():
             for x in in_order(curve):
                 ys = [point.y for point in curve[x]]
@@ -101,7 +111,7 @@ def draw_series(axes: Any, series: Series, curve: Curve, colour: str, variant: i
             axes.axvline(x, linestyle="--", linewidth=1, **style | ({"label": None} if i else {}))
         return
     low, mean, high = ([f(point.y for point in curve[x]) for x in xs] for f in (min, fmean, max))
-    if series.kind == UNTRAINED:  # one for each curve, so thin, and with no band
+    if series.kind in (UNTRAINED, INITIAL):  # one for each curve, so thin, and with no band
         axes.axhline(mean[0], linestyle=(0, (4, 3)), linewidth=0.9, **style)
     elif xs == [None]:
         axes.axhline(mean[0], linestyle=":" if series.kind == PUBLISHED else "--", **style)
@@ -141,7 +151,8 @@ def draw(panels: Panels) -> Any:
     legend: dict[str, Any] = {}
     for i, (panel, curves) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(down, across, i, xlabel=panel.x_label, ylabel=panel.y_label)
-        as_typed(axes.set_title(textwrap.fill(panel.title.replace("+", " +"), 44), fontsize=10))
+        heading = textwrap.fill(title(panel, panels).replace("+", " +"), 44)
+        as_typed(axes.set_title(heading, fontsize=10))
         for series, curve in curves.items():
             draw_series(axes, series, curve, *look[series])
         xs = {x for curve in curves.values() for x in curve if x is not None}
@@ -175,7 +186,7 @@ def draw_confusions(rows: list[Row]) -> Any:
     """A matrix for each task and method, six at most: that of its row with the most images."""
     rows = [row for row in rows if row.get("confusions")]
     rows.sort(key=lambda row: (is_final(row), int(row["train_images"]), int(row["n"])))
-    chosen = {(row["task"], row["method"]): row for row in rows}
+    chosen = {(row["test"], row["method"]): row for row in rows}
     if not (rows := sorted(chosen.values(), key=lambda row: -float(row["last"]))[:6]):
         raise InputError("these inputs hold no confusions; probe a folder of 60 classes or fewer")
     try:
@@ -195,9 +206,9 @@ def draw_confusions(rows: list[Row]) -> Any:
         for y, x in np.argwhere(shares >= 1):
             colour = "white" if shares[y, x] > 60 else "black"
             axes.text(x, y, f"{shares[y, x]:.0f}", ha="center", va="center", size=7, color=colour)
-        title = f"{row['method']}: balanced {row['balanced']}%\n{row['task']}, {row['protocol']}"
+        heading = f"{row['method']}: balanced {row['balanced']}%\n{row['task']}, {row['protocol']}"
         as_typed(
-            axes.set_title(title, fontsize=9), *axes.get_xticklabels(), *axes.get_yticklabels()
+            axes.set_title(heading, fontsize=9), *axes.get_xticklabels(), *axes.get_yticklabels()
         )
     return figure
 

@@ -10,8 +10,9 @@ from small_data_ssl import run_folder, scores
 from small_data_ssl.cli import InputError, note
 from small_data_ssl.tables import Row, number
 
-RUN = ("method", "n", "seed", "flags", "deficit")  # what makes two runs the same experiment
-UNTRAINED, PUBLISHED = "untrained", "published"
+RUN = ("method", "n", "seed", "flags", "deficit", "code", "source")  # equal in one experiment
+SHARED = ("--data", "--arch", "--image-size", "--patch-size")  # told apart across methods too
+UNTRAINED, INITIAL, PUBLISHED = "untrained", "its starting weights", "published"
 CLOSURE, LEVEL = "closure", "levels off with no hump"  # of a Fisher trace: vertical marks
 
 
@@ -20,10 +21,7 @@ class Panel(NamedTuple):
     x_label: str
     y_label: str
     protocol: str = ""
-
-    @property
-    def title(self) -> str:
-        return f"{self.subject}, {self.protocol}" if self.protocol else self.subject
+    test: str = ""  # which images were scored
 
 
 class Series(NamedTuple):
@@ -50,6 +48,7 @@ class Point(NamedTuple):
     x: float | str | None  # None for a level across the panel
     y: float | None  # None for a vertical mark
     is_bound: bool = False  # its run's kNN was still rising, so it is a lower bound
+    is_as_published: bool = False  # of a paper's images and encoder
 
 
 class Results:
@@ -61,12 +60,15 @@ class Results:
         paths, self.score = list({path.resolve(): path for path in paths}.values()), score
         self.runs = one_for_each_seed([read_run(path) for path in paths if path.is_dir()])
         rows = one_for_each_seed([row for p in paths if not p.is_dir() for row in read_scores(p)])
+        self.tasks = [row for row in rows if not is_mean(row)]
         # A bundle is shown by its means, where it has more than one task.
-        bundles = {row.get("data") for row in rows if re.match(r"mean(_partial|$)", row["task"])}
-        rows = [r for r in rows if r.get("data") not in bundles or r["task"].startswith("mean")]
+        bundles = {row.get("data") for row in rows if is_mean(row)}
+        rows = [row for row in rows if row.get("data") not in bundles or is_mean(row)]
         self.baselines = [row for row in rows if is_baseline(row)]
         self.rows = [row for row in rows if not is_baseline(row)]
-        self.all = rows + self.runs
+        self.all = self.tasks + [*filter(is_mean, rows)] + self.runs
+        trained = {row.get("flags", "") for row in self.rows + self.runs}
+        self.every_setting = [*map(settings, trained)]
         self.cached: dict[tuple[object, ...], set[str]] = {}
 
     def varies(self, row: Row, *columns: str) -> set[str]:
@@ -83,27 +85,34 @@ class Results:
         `but` is on the x axis.
         """
         others = [settings(flags) for flags in self.varies(row, "method", "flags")]
+        anyone = [] if is_baseline(row) else self.every_setting
         own = [
             f"{name} {value}".strip()
             for name, value in row["settings"].items()
-            if name != but and any(other.get(name) != value for other in others)
+            if name != but
+            and any(x.get(name) != value for x in others + (anyone if name in SHARED else []))
         ]
         if row.get("deficit") and but != "deficit":
             own.append(f"--deficit {row['deficit']}")
         if but != "n" and len(self.varies(row, "method", "n")) > 1:
             own.append(f"n={row['n']}")
-        for column in ("pool", "data", *(("arch", "image_size") if is_baseline(row) else ())):
-            if "task" in row and len(self.varies(row, "method", "task", "protocol", column)) > 1:
-                own.append(f"{column}={row[column]}")
+        scored = "method", "flags", "test", "protocol"  # of a run, the last two are None
+        for column in ("pool", "arch", "image_size", "code", "source"):
+            if len(self.varies(row, *scored, column)) > 1:
+                own.append(f"{column}={row.get(column) or 'unknown'}")
         return Series(row["method"], "".join(f" {x}" for x in (*own, row.get("apart")) if x))
 
     def accuracy(self, row: Row, x_label: str, x: float | str | None, series: Series) -> Point:
-        panel = Panel(row["task"], x_label, f"accuracy, {self.score} epoch (%)", row["protocol"])
-        return Point(panel, series, x, float(row[self.score]))
+        panel = task_panel(row, x_label, f"accuracy, {self.score} epoch (%)")
+        return Point(panel, series, x, float(row[self.score]), False, is_as_published(row))
 
     def levels(self, x_label: str) -> Iterator[Point]:
         for row in filter(is_plain, self.baselines):
             yield self.accuracy(row, x_label, None, self.series(row))
+
+
+def task_panel(row: Row, x_label: str, y_label: str) -> Panel:
+    return Panel(row["task"], x_label, y_label, row["protocol"], row["test"])
 
 
 def settings(flags: str) -> dict[str, str]:
@@ -112,17 +121,13 @@ def settings(flags: str) -> dict[str, str]:
 
 
 def read_scores(path: Path) -> list[Row]:
-    """With one name in `data` for each set of images, however its path was typed."""
+    """What was stored as text becomes fields. A row of an earlier release has no `test`."""
     rows = scores.read(path)
-    names: dict[str, str] = {}
     for row in rows:
         row["settings"] = settings(row.get("flags", ""))
         row["classifier"], *row["changes"] = row["protocol"].split("+")
-        if row.get("data"):
-            typed, place = row["data"].rstrip("/\\") or "/", scores.location(row, "data", path)
-            if place and place not in names:
-                names[place] = row["data_path"] if typed in names.values() else typed
-            row["data"] = names.get(place, typed)
+        where = scores.location(row, "data", path) or os.path.normpath(row.get("data", ""))
+        row["test"] = row.get("test") or f"{row['task']} in {where}"
     return rows
 
 
@@ -134,17 +139,37 @@ def read_run(folder: Path) -> Row:
 
 def one_for_each_seed(rows: list[Row]) -> list[Row]:
     """Only different seeds are averaged. Another run of the same seed gets a series of its own."""
-    groups: dict[tuple[str, ...], dict[str, Row]] = {}
-    for row in rows:
+    groups: dict[tuple[str, ...], dict[object, Row]] = {}
+    for row in sorted(rows, key=lambda row: bool(row.get("replaced"))):
         file = Path(row.get("checkpoint", ""))
-        place = str(row.get("folder") or os.path.normpath(file.parent))
-        same = (str(row.get(c) or "") for c in (RUN if "log" in row else scores.IDENTITY[1:]))
-        groups.setdefault((file.name, *same), {})[place] = row
-    for group in (group for group in groups.values() if len(group) > 1):
-        note(f"warning: {' and '.join(group)} have one seed twice, so they are not averaged")
-        for place, row in list(group.items())[1:]:
-            row["apart"] = f"({place})"
+        row["place"] = str(row.get("folder") or os.path.normpath(file.parent))
+        columns = RUN if "log" in row else {*scores.IDENTITY} - {"checkpoint", "weights", "data"}
+        same = (str(row.get(column) or "") for column in sorted(columns))
+        groups.setdefault((file.name, *same), {})[row.get("weights") or row["place"]] = row
+    for first, *others in (group.values() for group in groups.values()):
+        for row in others:
+            row["apart"] = f"({row['place']}{', replaced' * bool(row.get('replaced'))})"
+            note(f"warning: {first['place']} and {row['place']} have one seed twice: not averaged")
     return [row for group in groups.values() for row in group.values()]
+
+
+def at_start(row: Row) -> str:
+    """The kind of a run's epoch 0."""
+    return INITIAL if "--init" in row["settings"] else UNTRAINED
+
+
+def is_mean(row: Row) -> bool:
+    return bool(re.fullmatch("mean(_(natural|specialized|structured))?(_partial_.*)?", row["task"]))
+
+
+def is_as_published(row: Row) -> bool:
+    """Whether the papers' ViT met Tiny-ImageNet, and any CIFAR-10 was tested at its real size."""
+    given = row["settings"]
+    is_vit = row.get("arch", "tiny") in ("tiny", "small") and given.get("--patch-size", "8") == "8"
+    is_vit &= int(row.get("image_size") or 64) == 64 and "--init" not in given
+    is_tiny_imagenet = given.get("--data", "tiny-imagenet").startswith("tiny-imagenet")
+    is_whole = row.get("task") != "cifar10" or int(row.get("test_images") or 5000) >= 5000
+    return is_vit and is_tiny_imagenet and is_whole
 
 
 def is_baseline(row: Row) -> bool:

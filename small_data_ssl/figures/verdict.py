@@ -9,7 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from small_data_ssl.cli import InputError
-from small_data_ssl.figures.results import UNTRAINED, Results, Series, is_baseline, is_final
+from small_data_ssl.figures.results import (
+    INITIAL,
+    UNTRAINED,
+    Results,
+    Series,
+    at_start,
+    is_baseline,
+    is_final,
+)
 from small_data_ssl.tables import Row
 
 
@@ -42,7 +50,9 @@ class Entry:
     @property
     def noise(self) -> float:
         """The seeds' range, or two standard errors from the test images and the draws, if more."""
-        variance = self.mean() * (100 - self.mean()) / self.mean("test_images")
+        count = self.mean("test_images") + 4  # with two more right and two wrong, as Agresti and
+        percent = (self.mean() * (count - 4) + 200) / count  # Coull add, it holds for few images
+        variance = percent * (100 - percent) / count
         variance += self.mean("spread") ** 2 / int(self.change("draws") or 1)
         return max(self.seeds_range, 2 * variance**0.5)
 
@@ -63,28 +73,23 @@ def lead(a: Entry, b: Entry) -> tuple[float, float]:
     """
     gap = a.mean() - b.mean()
     rows, columns = a.rows + b.rows, ("by_fold", "by_draw")
-    is_alike = len({(row["protocol"], row["test_images"]) for row in rows}) == 1
-    if not (is_alike and all(row.get(column) for row in rows for column in columns)):
-        return gap, math.hypot(a.noise, b.noise)  # these cannot be paired
+    if not all(row.get(column) for row in rows for column in columns):
+        return gap, math.hypot(a.noise, b.noise)  # an earlier release's rows cannot be paired
     paired = math.hypot(*(margin(a.parts(column) - b.parts(column)) for column in columns))
     return gap, max(paired, a.seeds_range, b.seeds_range, 300 / a.mean("test_images"))
 
 
-def entries(results: Results) -> dict[int, dict[str, Entry]]:
+def entries(results: Results, rows: list[Row]) -> dict[int, dict[str, Entry]]:
     found: dict[int, dict[str, Entry]] = defaultdict(dict)
-    for row in (row for row in results.rows + results.baselines if row.get("shots")):
+    for row in rows:
         series = results.series(row, but="n")
         if is_baseline(row) or is_final(row):
             entry = Entry(series, int(row["n"]), [])
         elif row["epoch"] == "0":
-            entry = Entry(series._replace(kind=UNTRAINED), 0, [])
+            entry = Entry(series._replace(kind=at_start(row)), 0, [])
         else:
             continue
         found[int(row["shots"])].setdefault(entry.name, entry).rows.append(row)
-    if not found:
-        raise InputError("a verdict needs the rows of probe.py --shots")
-    if len({e.rows[0].get("data") for each in found.values() for e in each.values()}) > 1:
-        raise InputError("a verdict is about one data set, and these rows are of several")
     return dict(sorted(found.items()))
 
 
@@ -125,7 +130,7 @@ def images_or_training(full: Entry, smaller: Entry) -> list[str]:
 
 def sentences(shots: int, found: dict[str, Entry]) -> list[str]:
     ranked = sorted(found.values(), key=lambda entry: -entry.mean())
-    best, row = ranked[0], ranked[0].rows[0]
+    best = ranked[0]
     said = [f"Use {best.name}: with {shots} labels a class it scores {best.mean():.1f}%."]
     if len(ranked) > 1:
         said[0] += f" That is {compare(best, ranked[1])}."
@@ -137,20 +142,39 @@ def sentences(shots: int, found: dict[str, Entry]) -> list[str]:
     if trained := [entry for entry in ranked if entry.n]:
         series = trained[0].series
         *smaller, full = sorted((e for e in trained if e.series == series), key=lambda e: e.n)
-        rivals = series._replace(kind=UNTRAINED), Series("colour"), Series("patches")
+        rivals = [series._replace(kind=kind) for kind in (UNTRAINED, INITIAL)]
+        rivals += [Series("colour"), Series("patches")]
         if gaps := [compare(full, entry) for entry in ranked if entry.series in rivals]:
             said.append(f"Pretraining on your images ({full.name}) ends {'; '.join(gaps)}.")
         said += images_or_training(full, smaller[-1]) if smaller else []
+    return [*said, "To label new images:", f"  {command(best)}"]
+
+
+def command(entry: Entry) -> str:
+    """For the very encoder that was scored."""
+    row = entry.rows[0]
+    flags = {name: entry.change(name) for name in ("label-column", "bands", "group-column")}
+    if not row["method"].startswith("timm:"):
+        flags |= {"image-size": row.get("image_size"), "pool": row.get("pool")}
+    if row["method"] in ("random", "patches"):
+        flags |= {"arch": row.get("arch"), "seed": row["seed"]}
+        flags["patch-size"] = row["settings"].get("--patch-size")
     words = ["python", "probe.py", row["checkpoint"], "--data", row["data"]]
-    for name in ("label-column", "bands"):
-        words += [f"--{name}", value] if (value := best.change(name)) else []
-    if row["method"] in ("colour", "pixels", "patches"):
-        words += ["--image-size", row["image_size"]]
-    words += ["--arch", row["arch"]] if row["method"] == "patches" else []
-    command = shlex.join([*words, "--predict", "NEW_IMAGES", "--out", "labels.csv"])
-    return [*said, "To label new images:", f"  {command}"]
+    words += [word for name, value in flags.items() if value for word in (f"--{name}", value)]
+    return shlex.join([*words, "--predict", "NEW_IMAGES", "--out", "labels.csv"])
 
 
 def verdict(results: Results) -> str:
-    by_shots = entries(results)
-    return "\n".join([*table(by_shots), "", *sentences(max(by_shots), by_shots[max(by_shots)])])
+    """One for each set of test images and way of scoring, of the files that are still there."""
+    groups, parts = defaultdict(list), []
+    for row in (row for row in results.tasks if row.get("shots") and not row.get("replaced")):
+        how = [change for change in row["changes"] if not change.startswith("shots=")]
+        groups[(row["test"], row["task"], *how)].append(row)
+    for (_, *name), rows in groups.items():
+        if by_shots := entries(results, rows):
+            heading = [f"# {', '.join(name)}", ""] if len(groups) > 1 else []
+            said = sentences(max(by_shots), by_shots[max(by_shots)])
+            parts.append("\n".join([*heading, *table(by_shots), "", *said]))
+    if not parts:
+        raise InputError("a verdict needs the rows of probe.py --shots")
+    return "\n\n".join(parts)

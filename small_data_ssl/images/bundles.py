@@ -15,6 +15,7 @@ from small_data_ssl.images.names import split_named, words
 from small_data_ssl.images.store import UNLABELLED
 from small_data_ssl.tables import read_text
 
+MOST_CLASSES = 100_000
 VTAB_LISTS = {"train": "train800", "val": "val200", "trainval": "train800val200", "test": "test"}
 
 
@@ -31,7 +32,7 @@ def list_tiny_imagenet(root: Path) -> Layout:
             raise InputError(f"{where}: the class '{wnid}' has no folder in {root / 'train'}")
         val.append((f"val/{moved.get(name, f'images/{name}')}", label[wnid]))
     listing = {"train": [(f"train/{f}", label[f.split("/")[0]]) for f in train], "val": val}
-    layout = Layout("Tiny-ImageNet", listing, list(label))
+    layout = Layout("Tiny-ImageNet", listing, list(label), is_published=True)
     if (root / "test").is_dir():
         unlabelled = [f"test/{name}" for name in image_files(root / "test", quiet=True)]
         layout.left_out["images without labels"] = unlabelled
@@ -50,10 +51,12 @@ def list_vtab(task: Path) -> Layout:
             match = re.fullmatch(r"(.+?)\s+([0-9]+)", line)
             if not match:
                 raise InputError(f"{where}: expected a path, a space and a class number: {line!r}")
+            if int(match[2]) >= MOST_CLASSES:
+                raise InputError(f"{where}: class numbers stay under {MOST_CLASSES:,}")
             listing[split].append((match[1].replace("\\", "/"), int(match[2])))
         if not listing[split]:
             raise InputError(f"{task / name}.txt lists no images")
-    return Layout("VTAB's lists", listing)
+    return Layout("VTAB's lists", listing, is_published=True)
 
 
 def read_lines(path: Path) -> list[tuple[str, str]]:
@@ -69,7 +72,7 @@ def list_arrays(path: Path) -> tuple[Layout, Callable[[str], np.ndarray]]:
     def array(key: str) -> np.ndarray:
         try:
             with np.load(path) as arrays:
-                return np.array(arrays[key] if key else arrays.files)
+                return arrays[key] if key else np.array(arrays.files)
         except (ValueError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(f"{path} is no readable .npz of numbers: {error}") from error
 

@@ -16,11 +16,12 @@ from small_data_ssl.cli import InputError, note
 from small_data_ssl.disk import atomic, digest, locked
 from small_data_ssl.images.decoding import File, as_rgb, write_pixels
 from small_data_ssl.images.files import DECODED
+from small_data_ssl.images.holdout import families, near_copies
 from small_data_ssl.images.layouts import Layout, Listing
 from small_data_ssl.images.store import AS_IS, UNLABELLED, Images, Reading
 
 # Raise the number whenever the same file would give other pixels, or the report changes.
-DECODER = 3
+DECODER = 4
 
 
 def load_files(
@@ -61,11 +62,13 @@ def decode(
     if not (report_path.exists() and pixels_path.exists()):
         with locked(pixels_path.with_name(family)):
             if not (report_path.exists() and pixels_path.exists()):  # unless we waited for it
+                open_image(names[0])  # any archive is opened now, and not by each thread
                 for old in pixels_path.parent.glob(f"{family}-*"):  # outdated, or left by a kill
                     old.unlink()
                 with atomic(report_path) as report_file, atomic(pixels_path) as pixels_file:
                     report = write_pixels(pixels_file, names, open_image, size, source.name, how)
-                    report["repeated"] = repeated(by_split, report.pop("hashes"))
+                    thumbnails = np.array(report.pop("thumbnails")).reshape(-1, 16, 16, 3)
+                    report["copies"] = [] if layout.is_published else near_copies(thumbnails)
                     report_file.write_text(json.dumps(report))
     try:
         report = json.loads(report_path.read_text())
@@ -82,21 +85,12 @@ def decode(
         raise InputError(f"{pixels_path} is damaged; delete it, and run this again")
     store = np.asarray(np.memmap(pixels_path, np.uint8, "r")).reshape(-1, 3, size, size)
     original = partial(as_rgb, open_image, how.bands, report["scales"])
-    about = layout.classes, report["scales"], original
-    splits = {}
-    for split, rows in zip(kept, torch.arange(len(store)).split(counts), strict=True):
-        if kept[split]:
-            paths, labels = zip(*kept[split], strict=True)
-            splits[split] = Images(
-                store, rows, torch.tensor(labels), np.array(paths, object), *about
-            )
-    return splits
-
-
-def repeated(by_split: dict[str, list[str]], hashes: dict[str, bytes]) -> dict[str, list[str]]:
-    """The evaluation images whose pixels are also a training image's."""
-    train = {hashes.get(name) for name in by_split.get("train", ())} - {None}
-    return {s: [n for n in by_split.get(s, ()) if hashes.get(n) in train] for s in ("val", "test")}
+    paths, labels = zip(*(entry for entries in kept.values() for entry in entries), strict=True)
+    family_of = families(report["keys"], report["copies"], [*map(layout.groups.get, paths)])
+    each = torch.tensor(labels), np.array(paths, object), torch.tensor(report["keys"]), family_of
+    about = layout.classes, report["scales"], original, layout.is_published
+    images = Images(store, rows := torch.arange(len(store)), *each, *about)
+    return {s: images[part] for s, part in zip(kept, rows.split(counts), strict=True) if len(part)}
 
 
 def say_what_was_read(source: Path, layout: Layout, kept: Listing, report: dict[str, Any]) -> None:
@@ -120,6 +114,3 @@ def say_what_was_read(source: Path, layout: Layout, kept: Listing, report: dict[
         note(f"warning: skipped {source / name}: {reason}")
     for remark, affected in report["remarks"].items():
         note(f"warning: {len(affected)} images, such as {source / affected[0]}, {remark}")
-    for split, names in report["repeated"].items():
-        if names:
-            note(f"warning: {len(names)} {split} images, such as {names[0]}, are also in train")

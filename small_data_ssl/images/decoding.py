@@ -4,6 +4,7 @@ import errno
 import hashlib
 import os
 import re
+import warnings
 from collections.abc import Callable
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -17,6 +18,7 @@ from small_data_ssl.images import scales, tiffs
 from small_data_ssl.images.scales import Scale
 from small_data_ssl.images.store import AS_IS, Reading
 
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
 PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # colour profiles outgrow Pillow's 1 MB
 
 File = Path | Image.Image | np.ndarray
@@ -35,15 +37,20 @@ def write_pixels(
     skipped: dict[str, str] = {}
     remarks: dict[str, list[str]] = {}
     deep: dict[str, list[tuple[int, str, scales.Extent]]] = {}  # by kind, with offset and name
-    hashes, used = {}, dict(how.scales or {})
+    keys, thumbnails, used = [], [], dict(how.scales or {})
 
-    def first_look(name: str) -> tuple[np.ndarray, str, str, Any] | str:
+    def first_look(name: str) -> tuple[Any, ...] | str:
         try:
-            image, remark = read(open_image(name), how.bands, name)
+            file = open_image(name)
+            content = file.read_bytes() if isinstance(file, Path) else file.tobytes()
+            key = int.from_bytes(hashlib.sha256(content).digest()[:7], "big")
+            image, remark = read(file, how.bands, name)
             if isinstance(image, Image.Image):
-                return square(image, size), remark, "8-bit", None
-            small = scales.resized(scales.as_floats(image), size)
-            return small, remark, kind_of(image), scales.extent(image, small)
+                thumbnail = np.asarray(image.resize((16, 16), Image.Resampling.BILINEAR))
+                return key, thumbnail, remark, square(image, size), "8-bit", None
+            small, thumbnail = (scales.resized(scales.as_floats(image), s) for s in (size, 16))
+            thumbnail = np.broadcast_to(thumbnail, (16, 16, 3))
+            return key, thumbnail, remark, small, kind_of(image), scales.extent(image, small)
         except Exception as error:  # a damaged file can make a decoder raise almost anything
             is_the_files = getattr(error, "errno", None) in (None, errno.ENOENT, errno.EINVAL)
             if isinstance(error, InputError | MemoryError) or not is_the_files:
@@ -56,8 +63,9 @@ def write_pixels(
             if isinstance(result, str):
                 skipped[name] = result
                 continue
-            pixels, remark, kind, extent = result
-            hashes[name] = hashlib.sha256(pixels.tobytes()).digest()
+            key, thumbnail, remark, pixels, kind, extent = result
+            keys.append(key)
+            thumbnails.append(thumbnail)
             if remark:
                 remarks.setdefault(remark, []).append(name)
             if extent:  # it waits until the source's scale is known
@@ -74,7 +82,8 @@ def write_pixels(
                 file.write(square(as_rgb(open_image, how.bands, used, name, size), size).tobytes())
         file.flush()
         os.fsync(file.fileno())
-    return {"skipped": skipped, "remarks": remarks, "scales": used, "hashes": hashes}
+    report = {"skipped": skipped, "remarks": remarks, "scales": used, "keys": keys}
+    return report | {"thumbnails": thumbnails}
 
 
 def as_rgb(
@@ -106,6 +115,7 @@ def read(file: File, bands: str | None, name: str) -> tuple[Decoded, str]:
         with Image.open(file) if isinstance(file, Path) else file as image:
             if not isinstance(file, Path):
                 return from_pillow(image, bands, name)
+            tiffs.require_room(image.width * image.height, 1)
             if image.format == "PNG" and re.search("RGBA?;16", str(vars(image)["tile"])):
                 codecs = extra("imagecodecs", f"{name}, a PNG of 16-bit colour,")
                 pixels = codecs.png_decode(file.read_bytes())  # Pillow would drop the low byte

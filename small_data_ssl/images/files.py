@@ -3,7 +3,11 @@
 import os
 from pathlib import Path
 
+from small_data_ssl.cli import InputError
+
 DECODED, UNZIPPED = "cache-decoded", "cache-unzipped"  # never data, even if the cache is among it
+RESULTS = ".results"  # marks an experiment's folder, as its lock does a run's: never data either
+DEEPEST = 64
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm"}
 SUFFIXES |= {".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
 
@@ -17,9 +21,12 @@ def is_image(name: str) -> bool:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """But for links to a folder that the way here went through."""
+    """But for our own results, and links to a folder that the way here went through."""
+    if len(folder.parts) > DEEPEST:
+        raise InputError(f"{Path(*folder.parts[:6])}/... has folders over {DEEPEST} deep")
     with os.scandir(folder) as entries:
         found = sorted(Path(e.path) for e in entries if is_visible(e.name) and e.is_dir())
+    found = [f for f in found if not ((f / RESULTS).exists() or (f / ".last.pt.lock").exists())]
     way = (folder, *folder.parents)
     links = (inner for inner in found if inner.is_symlink())
     back = {f for f in links if any(step.resolve().is_relative_to(f.resolve()) for step in way)}

@@ -1,7 +1,7 @@
 """What a table says of a source's images: which file a row means, its class and its split."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -15,6 +15,8 @@ PREDICTIONS = ("file", "label", "confidence")  # what probe.py --predict writes:
 ID_WORDS = IMAGE_WORDS | {"id", "imageid", "file", "filename", "filepath", "name", "path"}
 LABEL_HEADINGS = re.compile(r"(label|class|category|target)(s|es)?( ?(name|id))?")
 SPLIT_HEADINGS = re.compile(r"(data ?)?(split|set|subset|partition|usage|phase)s?")
+GROUP_HEADINGS = re.compile(r"(patient|subject|case|slide|group)s? ?(id|no|number|name)?")
+YES = {"1", "true", "yes"}
 WHOLE = re.compile(r"0*([0-9]+)(?:[.,]0+)?")
 
 Column = dict[str, str]  # image -> its cell
@@ -56,6 +58,7 @@ class Sheet:
             header, rows = [f"column{i + 1}" for i in range(len(header))], [header, *rows]
         self.header = header
         ids = self.id_column(rows)
+        self.split_column = self.find_split_column(rows, ids)
         self.rows: list[tuple[str, list[str]]] = []
         self.strays = []
         for row in rows:
@@ -83,11 +86,33 @@ class Sheet:
         most = max(count for _, _, count, _ in found)
         return -max(column for column in found if column[2] > most / 2)[3]
 
+    def find_split_column(self, rows: list[list[str]], ids: int) -> int | None:
+        """One that is named so, one of train and test under any name, or one such as is_valid."""
+        for i, heading in ((i, heading) for i, heading in enumerate(self.header) if i != ids):
+            cells = Counter(row[i].lower() for row in rows if row[i])
+            named = {cell: split_named(cell) for cell in cells}
+            plain = {cell: split for cell, (split, rest) in named.items() if split and not rest}
+            is_mostly = 2 * sum(cells[cell] for cell in plain) > cells.total()
+            if (
+                (is_mostly and {"train"} < {*plain.values()})
+                or (SPLIT_HEADINGS.fullmatch(heading.lower()) and any(s for s, _ in named.values()))
+                or (split_named(heading)[1] == "is" and split_named(heading)[0] and {*cells} & YES)
+            ):
+                return i
+        return None
+
     def split_in(self, row: list[str]) -> str:
-        for heading, cell in zip(self.header, row, strict=True):
-            if SPLIT_HEADINGS.fullmatch(heading.lower()) and (split := split_named(cell)[0]):
-                return split
-        return self.split
+        if self.split_column is None or not (cell := row[self.split_column].lower()):
+            return self.split
+        split, rest = split_named(self.header[self.split_column])
+        if rest == "is":
+            return split if cell in YES else "test" if split == "train" else "train"
+        return split_named(cell)[0]
+
+    def check_splits(self) -> None:
+        for _, row in self.rows:
+            if (i := self.split_column) is not None and row[i] and not self.split_in(row):
+                raise InputError(f"{self.path}: the split '{row[i]}' is not train, val or test")
 
     def image_of(self, cell: str, split: str) -> str | None:
         """Of several, that in the table's split, in its folder, or written just as the cell is."""
@@ -113,7 +138,7 @@ class Sheet:
         """The columns that could be the label: those named so, or else those whose cells repeat."""
         if self.is_submission or tuple(self.header) == PREDICTIONS:
             return {}
-        columns = {self.header[i]: self.cells(i) for i in self.others}
+        columns = {self.header[i]: self.cells(i) for i in self.others if i != self.split_column}
         splits = [name for name in columns if SPLIT_HEADINGS.fullmatch(name.lower())]
         columns = {name: cells for name, cells in columns.items() if name not in splits}
         if named := {n: c for n, c in columns.items() if is_label_heading(n)}:
@@ -126,7 +151,20 @@ class Sheet:
         is_binary = all(set(cells) <= {"0", "1"} for cells in columns.values())
         if len(columns) > 1 and is_binary and all(len(marked) <= 1 for marked in marks):
             return {"one column for each class": ["".join(marked) for marked in marks]}
-        return {n: c for n, c in columns.items() if 1 < len(set(c) - {""}) <= 0.6 * len(c)}
+        found = {n: c for n, c in columns.items() if 1 < len(set(c) - {""}) <= 0.6 * len(c)}
+        return {n: c for n, c in found.items() if not is_group_heading(n)} or found
+
+    def groups(self, heading: str | None, labels: Column) -> Column:
+        """From the column of that heading, or else from one named so that is not the label."""
+        for i in self.others if heading != "none" else ():
+            cells = dict(zip((image for image, _ in self.rows), self.cells(i), strict=True))
+            is_label = all(labels.get(image) == cell for image, cell in cells.items() if cell)
+            if heading and self.header[i].lower() != heading.strip().lower():
+                continue
+            if heading or (is_group_heading(self.header[i]) and not is_label):
+                note(f"{self.path}: each {self.header[i]} stays on one side of a split")
+                return cells
+        return {}
 
     def labels(self, heading: str | None, classes: Collection[str] = ()) -> Column:
         """From the column of that heading, or that holds those classes, or the only choice."""
@@ -164,6 +202,10 @@ class Sheet:
 
 def is_label_heading(heading: str) -> bool:
     return bool(LABEL_HEADINGS.fullmatch(" ".join(words(heading))))
+
+
+def is_group_heading(heading: str) -> bool:
+    return bool(GROUP_HEADINGS.fullmatch(" ".join(words(heading))))
 
 
 def agree(first: list[str], second: list[str]) -> bool:

@@ -12,10 +12,11 @@ from small_data_ssl.images.files import all_files, files_in, is_image, subfolder
 from small_data_ssl.images.labels import TABLES, Column, Finder, Sheet
 from small_data_ssl.images.masks import find_masks
 from small_data_ssl.images.names import Folder, are_numbered, folder_classes, folder_splits
-from small_data_ssl.images.store import UNLABELLED
+from small_data_ssl.images.store import AS_IS, UNLABELLED, Reading
 from small_data_ssl.tables import read_table
 
 Listing = dict[str, list[tuple[str, int]]]  # split -> (name, label) of each image
+CIFAR_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Layout:
     splits: Listing
     classes: Sequence[str] = ()  # by default, the labels' numbers
     left_out: dict[str, list[str]] = field(default_factory=dict)  # what they are -> files
+    groups: Column = field(default_factory=dict)  # image -> its patient, slide or the like
+    is_published: bool = False
 
 
 def unwrap(folder: Path) -> Path:
@@ -50,9 +53,10 @@ def image_files(folder: Path, quiet: bool = False) -> list[str]:
 
 
 def list_folder(
-    root: Path, column: str | None = None, table: str | None = None, above: Sequence[str] = ()
+    root: Path, how: Reading = AS_IS, table: str | None = None, above: Sequence[str] = ()
 ) -> Layout:
-    """`column` is --label-column, `table` is given as the source, and `above` lie in wrappers."""
+    """`table` is one that was given as the source, and the files `above` lie in wrappers."""
+    column = how.label_column
     files = [*above, *all_files(root)]
     images = [name for name in files if is_image(name)]
     masks = find_masks(root, images)
@@ -64,6 +68,7 @@ def list_folder(
 
     sheets = read_sheets(root, files, splits, table, is_needed=bool(column))
     for sheet in sorted(sheets, key=lambda sheet: sheet.is_submission):
+        sheet.check_splits()
         for image, row in sheet.rows:
             if splits[image] == "" or (splits[image] == "train" and not sheet.is_submission):
                 splits[image] = sheet.split_in(row) or splits[image]
@@ -79,6 +84,11 @@ def list_folder(
     folders = {name: places[parent[name]][1] for name in images if splits[name]}
     labels, kind = find_labels(root, splits, folders, sheets, column, table)
     layout = arrange(root, kind, splits, labels)
+    layout.groups = {k: v for s in sheets for k, v in s.groups(how.group_column, labels).items()}
+    if how.group_column not in (None, "none") and not layout.groups:
+        raise InputError(f"{root} has no table with groups under '{how.group_column}'")
+    sizes = [len(layout.splits.get(split, ())) for split in ("train", "test")]
+    layout.is_published = (layout.classes, sizes) == (CIFAR_CLASSES, [50_000, 10_000])
     used = {sheet.name for sheet in sheets}
     layout.left_out = {
         "masks": sorted(masks),

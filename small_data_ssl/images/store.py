@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from small_data_ssl import machine
-from small_data_ssl.cli import note
+from small_data_ssl.disk import digest
 
 UNLABELLED = -1
 
@@ -21,6 +21,7 @@ class Reading(NamedTuple):
 
     label_column: str | None = None
     bands: str | None = None  # such as "3,2,1"
+    group_column: str | None = None
     scales: dict[str, Any] | None = None  # another source's, for images of more than 8 bits
 
 
@@ -35,16 +36,19 @@ class Images:
     rows: Tensor  # (N,), which of the store's these are
     labels: Tensor  # (N,), a class index or UNLABELLED
     names: np.ndarray  # (N,), paths within the source
+    keys: Tensor  # (N,), a number for each file's content, whatever its name or decoded size
+    families: Tensor  # (N,), equal for images that must stay on one side of a split
     classes: Sequence[str] = ()  # the names that the labels index
     scales: dict[str, Any] = field(default_factory=dict)  # how deep images became bytes
     original: Any = None  # a name -> its RGB image, at the size that it came in
+    is_published: bool = False  # of the papers' own sets, whose splits stay as they are
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, which: Tensor) -> "Images":
-        names = self.names[which.numpy()]
-        return replace(self, rows=self.rows[which], labels=self.labels[which], names=names)
+        chosen = {name: vars(self)[name][which] for name in ("rows", "labels", "keys", "families")}
+        return replace(self, names=self.names[which.numpy()], **chosen)
 
     @property
     def pixels(self) -> Tensor:
@@ -78,6 +82,10 @@ class Images:
             crc = zlib.crc32(pixels.cpu().numpy().data, crc)
         return crc
 
+    def identity(self) -> str:
+        """Of the files and their labels, in any order and at any size."""
+        return digest(sorted(zip(self.keys.tolist(), self.labels.tolist(), strict=True)))
+
     def labelled(self) -> "Images":
         known = self.labels != UNLABELLED
         return self if known.all() else self[known]
@@ -98,16 +106,6 @@ def place_in_class(labels: Tensor) -> tuple[Tensor, Tensor]:
     """For each image: how many of its class come before it, and how many its class has."""
     _, group, sizes = labels.unique(return_inverse=True, return_counts=True)
     return group.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[group], sizes[group]
-
-
-def hold_out(images: Images) -> tuple[Images, Images]:
-    """Every fifth image of each class, up to 50 of it, becomes validation data."""
-    place, _ = place_in_class(images.labels)
-    held = (place % 5 == 4) & (place < 250) & (images.labels != UNLABELLED)
-    if not held.any():
-        return images, images[held]
-    note(f"no labelled validation split: holding out {int(held.sum())} of {len(images)} images")
-    return images[~held], images[held]
 
 
 def halves(images: Images, most: int = 10_000) -> tuple[Images, Images]:

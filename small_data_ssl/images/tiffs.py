@@ -13,7 +13,14 @@ logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # or a line
 BITS, PHOTOMETRIC, DESCRIPTION, ORIENTATION, SAMPLES, FORMAT = 258, 262, 270, 274, 277, 339  # tags
 COMPRESSION, NO_DATA = 259, 42113  # the second is GDAL's
 USUAL_COMPRESSIONS = (1, 5, 8, 32773, 32946)  # none, LZW, Deflate, PackBits, and Deflate again
+MOST_PIXELS, MOST_BYTES = 128_000_000, 2_000_000_000  # of one decoded image, in any format
 FRAMES = "have several frames, of which only the first is used; if they are bands, give --bands"
+
+
+def require_room(pixels: int, bytes_each: int) -> None:
+    """Before any decoding, since a small file can hold a vast image."""
+    if pixels > MOST_PIXELS or pixels * bytes_each > MOST_BYTES:
+        raise ValueError(f"it is past the limit of {MOST_PIXELS:,} pixels or {MOST_BYTES:,} bytes")
 
 
 def is_tiff(path: Path) -> bool:
@@ -46,6 +53,8 @@ def read_tiff(path: Path, has_bands: bool) -> tuple[np.ndarray, str]:
     tifffile, _ = (extra(name, f"{path}, no plain TIFF,") for name in ("tifffile", "imagecodecs"))
     with tifffile.TiffFile(path) as file:
         series = file.series[0]
+        area = series.keyframe.imagewidth * series.keyframe.imagelength
+        require_room(area, series.nbytes // area)
         page, axes, pixels = series.keyframe, series.axes, series.asarray()
         no_data, orientation = page.tags.valueof(NO_DATA), page.tags.valueof(ORIENTATION, 1)
     if axes == "QYX" and pixels.shape[2] < min(pixels.shape[:2]):  # an array, saved as it was

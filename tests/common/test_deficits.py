@@ -35,6 +35,7 @@ def test_a_rewind_never_undoes_a_deficit(data, monkeypatch, capsys, deficit, rew
     monkeypatch.setattr(
         common.Monitor, "evaluate", lambda *_: {"knn": next(falling), "effective_rank": 9}
     )
+    monkeypatch.setattr(common.Monitor, "is_real", lambda *_: True)
     run = train(data, flags=f"--deficit {deficit}")
     said = capsys.readouterr().err
     assert f"cooldown from step {rewind}" in said and "a rewind could undo the deficit" in said

@@ -96,3 +96,24 @@ def test_only_micro_starts_from_xavier_unasked():
     assert [arch for arch in common.VITS if common.ViT(arch, 16).xavier] == ["micro"]
     weight = common.ViT("micro").blocks[0].mlp.fc1.weight.detach()
     assert float(weight.std()) == pytest.approx((2 / (64 + 256)) ** 0.5, rel=0.03)
+
+
+def test_an_oblong_input_gets_the_positions_of_its_own_grid():
+    vit, seen = common.ViT("micro", 32, cls_token=False, pool="mean"), []
+    vit.blocks.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    vit(torch.zeros(1, 3, 16, 64))
+    square = vit.pos_embed.view(1, 4, 4, 64).permute(0, 3, 1, 2)
+    expected = torch.nn.functional.interpolate(square, (2, 8), mode="bicubic")
+    torch.testing.assert_close(seen[0].view(1, 2, 8, 64), expected.permute(0, 2, 3, 1))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["trace", "export"])
+def test_the_vit_is_traced_with_a_free_batch_size(how):
+    vit, (two, five) = common.ViT("micro", 16).eval(), torch.randn(7, 3, 16, 16).split([2, 5])
+    if how == "trace":
+        frozen = torch.jit.trace(vit, two)
+    else:
+        free = ({0: torch.export.Dim("batch")},)
+        frozen = torch.export.export(vit, (two,), dynamic_shapes=free).module()
+    torch.testing.assert_close(frozen(five), vit(five))

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 import torch
+from helpers import for_pretraining
 
 import common
-from small_data_ssl.images import sources
 
 
 def brute_force(reference, labels, query, k):
@@ -49,7 +49,7 @@ def test_features_are_of_normalised_images_in_any_number():
 def test_a_reading_describes_the_spectrum_of_the_queries(data, monkeypatch):
     axes = torch.tensor([6.0, 3, 1, 0, 0, 0, 0, 0, 0, 0]).sqrt().diag()
     monkeypatch.setattr(common, "features", lambda *_: torch.cat([axes, -axes]))
-    train, val = sources.for_pretraining(str(data), 8, "cache")
+    train, val = for_pretraining(str(data), 8, "cache")
     reading = common.Monitor(common.Config(), train, val, torch.device("cpu")).evaluate(
         None, "fp32"
     )

@@ -16,6 +16,7 @@ from helpers import (
     assert_identical,
     assert_same_run,
     contents,
+    for_pretraining,
     read_csv,
     toy_flags,
     train,
@@ -27,7 +28,6 @@ import common
 import probe
 from small_data_ssl import machine, run_folder
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import sources
 
 
 @pytest.fixture
@@ -59,6 +59,7 @@ def script_readings(monkeypatch, **columns):
         return {"effective_rank": 20} | {c: v[min(i, len(v) - 1)] for c, v in columns.items()}
 
     monkeypatch.setattr(common.Monitor, "evaluate", read)
+    monkeypatch.setattr(common.Monitor, "is_real", lambda *_: True)  # as on the papers' sets
 
 
 def test_wsd_rates_at_the_thesis_settings():
@@ -157,7 +158,7 @@ def test_every_epoch_shows_the_nested_subset_once_in_a_new_order(data, monkeypat
     batches, views = [], barlow.Model.views
     monkeypatch.setattr(barlow.Model, "views", lambda m, x: batches.append(x) or views(m, x))
     train(data, flags="--epochs 2 --seed 7")
-    images, _ = sources.for_pretraining(str(data), 32, "cache")
+    images, _ = for_pretraining(str(data), 32, "cache")
     subset = images.pixels[common.nested_order(images.labels, 7)[:16]] / 255
     first, second = torch.cat(batches[:2]), torch.cat(batches[2:4])
     assert not torch.equal(first, second)
@@ -389,15 +390,6 @@ def test_a_run_rewinds_and_resumes_in_the_middle_of_an_epoch(data, monkeypatch, 
     train(data, flags="--n 40 --steps 9 --eval-steps 3")
     assert [step["step"] for step in steps] == [*range(9), *range(3, 8)]
     assert_identical(steps[9]["tensors"], steps[3]["tensors"])
-
-
-def test_a_knn_on_training_images_meets_no_other_split_and_is_alike_for_every_size(data):
-    names = []
-    for n in (4, 40):
-        cfg = common.Config(n, data=str(data), image_size=8, cache="cache", knn_on="train")
-        monitor = common.Monitor(cfg, *common.subset(cfg), torch.device("cpu"))
-        names.append([*monitor.reference.names, *monitor.queries.names])
-    assert names[0] == names[1] and {name.split("/")[0] for name in names[0]} == {"train"}
 
 
 def test_rising_is_a_slope_of_over_two_standard_errors_in_the_last_half():

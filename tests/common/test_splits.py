@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import common
-from small_data_ssl.images import store
+from small_data_ssl.images import holdout, store
 
 
 @pytest.mark.parametrize(
@@ -51,13 +51,13 @@ def test_every_prefix_is_balanced_for_any_class_sizes():
 
 def numbered(labels):
     rows = torch.arange(len(labels))
-    return store.Images(torch.zeros(len(labels), 3, 1, 1), rows, labels, rows.numpy())
+    return store.Images(torch.zeros(len(labels), 3, 1, 1), rows, labels, rows.numpy(), rows, rows)
 
 
-def test_halves_and_hold_out_cut_each_class_in_its_own_order():
+def test_halves_and_an_earlier_releases_hold_out_cut_each_class_in_its_own_order():
     for seed in range(50):
-        images = numbered(random_labels(seed))
-        parts = *store.halves(images), *store.hold_out(images)
+        images = numbered(torch.cat([random_labels(seed), torch.tensor([98, 99])]))
+        parts = *store.halves(images), *holdout.for_pretraining({"train": images}, by_place=True)
         for c in images.labels.unique():
             own = images[images.labels == c].names.tolist()
             reference, queries, kept, held = (p[p.labels == c].names.tolist() for p in parts)

@@ -4,21 +4,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import METHODS, drawn, scrambled
+from helpers import METHODS, drawn, for_pretraining, scrambled
 
 import common
 import mae
 import plot
 from small_data_ssl import augment
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import sources
 from small_data_ssl.tables import write_csv
 
 
 def table(*rows):
-    usual = {"checkpoint": "run/final.pt", "method": "barlow", "n": 1000, "seed": 1, "last": 0}
+    usual = {"checkpoint": "run/final.pt", "method": "barlow", "n": 1000, "seed": 1}
     usual |= {"task": "mean", "protocol": "vtab", "data": "vtab", "flags": "--epochs 9", "epoch": 9}
-    write_csv(Path("scores.csv"), [usual | row for row in rows])
+    write_csv(Path("scores.csv"), [usual | {"last": row["best"]} | row for row in rows])
     return "scores.csv"
 
 
@@ -104,7 +103,7 @@ def test_every_method_shows_its_views(method, finished):
 
 @pytest.fixture
 def subject(data):
-    images = sources.for_pretraining(str(data), 32, "cache")[0]
+    images = for_pretraining(str(data), 32, "cache")[0]
     model = scrambled(mae.Model(mae.Config(arch="micro", image_size=32, decoder_width=16)))
     return plot.Subject("mae", model, model.encoder, images)
 

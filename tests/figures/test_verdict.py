@@ -76,7 +76,8 @@ def test_equal_encoders_are_rarely_told_apart(count):
     for _ in range(100):
         rights = np.tile(rng.rand(2, 1, count) < 0.7, (1, 5, 1))
         write_csv(Path("p.csv"), [row("a", 8, rights[0]), row("b", 8, rights[1])])
-        gap, margin = verdict.lead(*verdict.entries(Results([Path("p.csv")], "last"))[10].values())
+        results = Results([Path("p.csv")], "last")
+        gap, margin = verdict.lead(*verdict.entries(results, results.rows)[10].values())
         mistakes += abs(gap) > margin
     assert mistakes <= 9
 
@@ -86,3 +87,19 @@ def test_rows_of_an_earlier_release_get_the_wider_unpaired_margin(capsys):
     for full, helps in ((0.62, False), (0.7, True)):
         rows = row("f", 100, easiest(0.6), **old), row("f", 400, easiest(full), **old)
         assert ("More images would help" in said(capsys, *rows)) == helps
+
+
+def test_nine_right_of_nine_is_not_certain(capsys):
+    assert "100.0 +- 20.0" in said(capsys, row("a", 8, np.ones((5, 9))))
+
+
+@pytest.mark.parametrize("other", [{"test": "b"}, {"protocol": "logistic+shots=10+label-column=b"}])
+def test_other_test_images_or_labels_get_a_verdict_of_their_own(capsys, other):
+    text = said(capsys, row("a", 8, easiest(1), test="a"), row("a", 8, easiest(0.5), **other))
+    assert text.count("Use a, 8 images") == 2 and "scores 100.0%" in text
+
+
+def test_a_runs_start_from_other_weights_is_not_called_untrained(capsys):
+    start = {"checkpoint": "a8/epoch_0000.pt", "epoch": 0}
+    rows = (row("a", 8, easiest(0.5), flags="--init x.pt", **more) for more in ({}, start))
+    assert "untrained" not in (text := said(capsys, *rows)) and "starting weights" in text

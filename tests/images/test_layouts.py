@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import load, save
+from helpers import for_pretraining, for_probe, load, save
 
 from small_data_ssl.cli import InputError
 from small_data_ssl.images import layouts, sources
@@ -100,9 +100,11 @@ def test_folders(patterns, expected, said, capsys):
 
 
 def test_unlabelled_images_pretrain_and_are_not_probed():
-    write("train/{c}/{i}.png", "test/{c}/{i}.png", "unlabeled/{i}.png")
-    assert len(sources.for_pretraining("set", 8, "cache")[0]) == 8
-    assert [len(part) for part in next(sources.for_probe("set", 8, "cache"))[1:]] == [4, 4]
+    write("train/{c}/{i}.png", "unlabeled/{i}.png")
+    for i in range(4):
+        save(f"set/test/cat/{i}.png", 70 + i)
+    assert len(for_pretraining("set", 8, "cache")[0]) == 8
+    assert [len(part) for part in next(for_probe("set", 8, "cache"))[1:]] == [4, 4]
 
 
 def test_two_sites_of_the_same_classes_are_refused_with_ways_that_work():
@@ -122,9 +124,9 @@ def test_one_training_class_pretrains_whole_and_the_probe_says_why_it_cannot():
         "!ground_truth/dog/{i}_mask.png",
     )
     assert [images.labels.unique().tolist() for images in load("set").values()] == [[0, 1], [0]]
-    assert len(sources.for_pretraining("set", 8, "cache")[0]) == 8
+    assert len(for_pretraining("set", 8, "cache")[0]) == 8
     with pytest.raises(InputError, match="train has only one class, cat"):
-        next(sources.for_probe("set", 8, "cache"))
+        next(for_probe("set", 8, "cache"))
 
 
 def test_lists_beside_class_folders_are_left_out_and_a_table_gives_the_split(capsys):

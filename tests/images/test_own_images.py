@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import METHODS, ROOT, assert_same_run, read_csv, toy_flags, train
+from helpers import METHODS, ROOT, assert_same_run, for_pretraining, read_csv, toy_flags, train
 from PIL import Image
 
 import common
 import probe
 from small_data_ssl import augment, run_folder, scores
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import sources, store
+from small_data_ssl.images import holdout, store
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -47,16 +47,16 @@ def test_any_orientation_shows_all_eight_and_the_default_two(method):
         assert len((slopes.sign() * (slopes.abs() > 0.01)).unique(dim=0)) == expected
 
 
-def test_uneven_classes_of_any_names_and_sizes_train_and_are_held_out(capsys):
+def test_uneven_classes_of_any_names_and_sizes_train(capsys):
     for name, count in {"très rare": 1, "B 2": 6, "a.b": 11}.items():
         Path("scans", name).mkdir(parents=True)
         for i in range(count):
             Image.new("RGB", (5 + 40 * i, 300 // (i + 1)), (i, 0, 9)).save(
                 f"scans/{name}/é {i}.jpg"
             )
-    run = train(Path("scans"), flags="--n 15 --batch-size 250 --epochs 1 --min-cooldown-steps 1")
+    run = train(Path("scans"), flags="--n 9 --batch-size 250 --epochs 1 --min-cooldown-steps 1")
     said = capsys.readouterr().err
-    assert "holding out 3 of 18" in said and "shrinks from 250 to 15" in said
+    assert "shrinks from 250 to 9" in said
     assert read_csv(run / "log.csv")[-1]["phase"] == "cooldown"
 
 
@@ -65,10 +65,11 @@ def test_a_set_far_larger_than_memory_is_read_a_batch_at_a_time():
     count, image = 1_281_167, np.random.RandomState(0).randint(256, size=(3, 224, 224), dtype="u1")
     pixels = np.broadcast_to(image, (count, 3, 224, 224))
     rows = torch.arange(count)
-    train, val = store.hold_out(store.Images(pixels, rows, rows % 1000, rows.numpy()))
+    images = store.Images(pixels, rows, rows // 5 % 1000, rows.numpy(), rows, rows)
+    train, val = holdout.for_pretraining({"train": images})
     reference, queries = store.halves(val)
     train = train.labelled().to(torch.device("cpu"))
-    assert (len(train), len(reference), len(queries)) == (count - 50_000, 5000, 5000)
+    assert (len(train), len(reference), len(queries)) == (count * 4 // 5, 5000, 5000)
     assert train.store is pixels and (next(train.split(4)).numpy() == image).all()
 
 
@@ -154,7 +155,7 @@ def test_ctrl_c_leaves_a_run_that_resumes(data, finished):
 def die_while_decoding(folder, data):
     os.chdir(folder)
     os.fsync = lambda _: os._exit(9)
-    sources.for_pretraining(str(data), 8, "cache")
+    for_pretraining(str(data), 8, "cache")
 
 
 def test_the_cache_survives_a_kill(processes, tmp_path, data):
@@ -162,13 +163,13 @@ def test_the_cache_survives_a_kill(processes, tmp_path, data):
     child.start()
     child.join()
     assert child.exitcode == 9 and any(Path("cache").rglob("*.partial"))
-    after, fresh = (sources.for_pretraining(str(data), 8, cache)[0] for cache in ("cache", "fresh"))
+    after, fresh = (for_pretraining(str(data), 8, cache)[0] for cache in ("cache", "fresh"))
     assert torch.equal(after.pixels, fresh.pixels) and not any(Path("cache").rglob("*.partial"))
 
 
 def busy_job(folder, archive, name):
     os.chdir(folder)
-    images = sources.for_pretraining(archive, 8, "cache")[0]
+    images = for_pretraining(archive, 8, "cache")[0]
     row = dict.fromkeys(scores.IDENTITY, "") | {"n": images.fingerprint(), "best": 1, "last": 1}
     row["method"] = "barlow"
     for i in range(25):
@@ -182,7 +183,7 @@ def test_jobs_side_by_side_share_a_cache_and_a_table(processes, tmp_path, data):
         child.start()
     for child in children:
         child.join()
-    rows, expected = read_csv("scores.csv"), sources.for_pretraining(str(data), 8, "fresh")[0]
+    rows, expected = read_csv("scores.csv"), for_pretraining(str(data), 8, "fresh")[0]
     assert len({row["checkpoint"] for row in rows}) == 75
     assert {row["n"] for row in rows} == {str(expected.fingerprint())}
 

@@ -19,7 +19,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import load, save, summary, write_vtab
+from helpers import for_pretraining, for_probe, load, save, summary, write_vtab
 from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor, resize
 
@@ -79,7 +79,7 @@ def test_splits_may_be_wrapped_and_a_test_split_unlabelled():
     for name, grey in {"train/train/a/1": 1, "train/train/b/2": 2, "val/val/b/3": 3}.items():
         save(f"set/{name}.png", grey)
     save("set/test/unknown/4.png", 4)
-    _, train, test = next(sources.for_probe("set", 8, "cache"))
+    _, train, test = next(for_probe("set", 8, "cache"))
     assert (summary(train), summary(test)) == ([(1, 0), (2, 1)], [(3, 1)])
 
 
@@ -96,23 +96,14 @@ def test_a_class_may_be_called_train():
     assert summary(load("set")["train"]) == [(1, 0), (2, 1)]
 
 
-def test_loose_images_train_but_are_not_probed(data):
-    shutil.copytree(data / "train", "set")
-    save("set/preview.png")
-    train, val = sources.for_pretraining("set", 8, "cache")
-    _, probed, test = next(sources.for_probe("set", 8, "cache"))
-    assert (len(train), len(val), len(probed)) == (33, 8, 32)
-    assert list(test.names) == list(val.names) and not set(val.names) & set(train.names)
-
-
 def test_no_monitor_ever_sees_the_test_split(data):
     shutil.copytree(data, "set", ignore=shutil.ignore_patterns("val"))
     seen = (
-        *sources.for_pretraining("set", 8, "cache"),
+        *for_pretraining("set", 8, "cache"),
         *next(sources.for_monitor("set", 8, "cache")),
     )
     assert all(len(part) and name.startswith("train/") for part in seen for name in part.names)
-    assert all(n.startswith("test/") for n in next(sources.for_probe("set", 8, "cache"))[2].names)
+    assert all(n.startswith("test/") for n in next(for_probe("set", 8, "cache"))[2].names)
 
 
 def test_label_lists_as_people_save_them():
@@ -326,20 +317,6 @@ def test_a_zip_may_have_backslashes_replaces_its_old_copy_and_must_fit_the_disk(
         load("a.zip")
 
 
-def test_evaluation_images_that_are_also_training_images_are_counted(capsys):
-    for name, grey in {
-        "train/a/1": 1,
-        "train/b/2": 2,
-        "val/a/3": 1,
-        "val/b/4": 2,
-        "val/b/5": 5,
-    }.items():
-        save(f"set/{name}.png", grey)
-    for _ in range(2):
-        load("set")
-        assert "2 val images, such as val/a/3.png, are also in train" in capsys.readouterr().err
-
-
 # Downloads
 
 
@@ -402,6 +379,6 @@ def test_cifar10_archive(server, monkeypatch):
     known |= {"train_list": batches[:2], "test_list": batches[2:]}
     for name, value in (known | {"meta": sources.CIFAR10.meta | {"md5": meta[1]}}).items():
         monkeypatch.setattr(sources.CIFAR10, name, value)
-    _, train, test = next(sources.for_probe("cifar10", 32, "cache"))
+    _, train, test = next(for_probe("cifar10", 32, "cache"))
     assert (train.labels.tolist(), test.labels.tolist()) == ([5, 6], [7])
     assert (torch.cat([train.pixels, test.pixels]).flatten(1).numpy() == rows).all()  # R, G, B

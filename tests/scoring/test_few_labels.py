@@ -6,13 +6,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import read_csv, save
+from helpers import for_probe, read_csv, save
 from PIL import Image
 
 import plot
 import probe
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import sources
 
 
 def scikit(x, y):
@@ -43,7 +42,7 @@ def test_shots_are_the_mean_and_spread_of_scikit_learn_on_balanced_draws(data, f
     flags = [str(finished("barlow") / "final.pt"), "--data", str(data)]
     probe.main([*flags, "--export", "x.npz"])
     probe.main([*flags, "--shots", "2", "5", "--draws", "3", "--seed", "7"])
-    exported, (_, train, _) = np.load("x.npz"), next(sources.for_probe(str(data), 32, "data"))
+    exported, (_, train, _) = np.load("x.npz"), next(for_probe(str(data), 32, "data"))
     x, x_test = (exported["features"][exported["splits"] == split] for split in ("train", "test"))
     y, y_test = (exported["labels"][exported["splits"] == split] for split in ("train", "test"))
     for row, shots in zip(read_csv("runs/probe.csv"), (2, 5), strict=True):
@@ -100,7 +99,7 @@ def test_predictions_name_each_file_and_its_class_and_overwrite_nothing_else(une
     ]
     assert all(0.9 < float(row["confidence"]) <= 1 for row in rows)
     probe.main([*uneven, "--protocol", "knn"])
-    with pytest.raises(InputError, match="not a table of predictions"):
+    with pytest.raises(InputError, match="another --out"):
         probe.main([*uneven, "--predict", "new", "--out", "runs/probe.csv"])
 
 

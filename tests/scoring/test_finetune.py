@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_identical, assert_same_loss, read_csv, scrambled, write_vtab
+from helpers import assert_identical, assert_same_loss, for_probe, read_csv, scrambled, write_vtab
 
 import common
 import probe
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import sources
 from small_data_ssl.networks import ResNet50
 
 
@@ -77,7 +76,7 @@ def test_it_is_zero_for_a_twin_and_reaches_no_later_layer(arch):
 
 @pytest.fixture
 def task():
-    return next(sources.for_probe(str(write_vtab(Path("bundle"), ["task"])), 8, "cache"))[1:]
+    return next(for_probe(str(write_vtab(Path("bundle"), ["task"])), 8, "cache"))[1:]
 
 
 @pytest.mark.parametrize(

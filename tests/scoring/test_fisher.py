@@ -53,7 +53,7 @@ def test_the_batch_estimate_and_its_error_match_all_possible_batches():
     w, colours = model.encoder.weight.detach()[0].numpy(), pixels.flatten(1).numpy() / 255
     means = [colours[list(pair)].mean(axis=0) for pair in itertools.combinations(range(5), 2)]
     exact = np.array([(w @ m) ** 2 * (m @ m) for m in means])
-    images = store.Images(pixels, torch.arange(5), torch.zeros(5), np.arange(5))
+    images = store.Images(pixels, torch.arange(5), torch.zeros(5), np.arange(5), *torch.zeros(2, 5))
     args = fisher.Config((), batches=1000)
     samples = list(fisher.estimates(model, images, 2, args))
     assert all(np.isclose(sample["embedding"], exact, rtol=1e-4).any() for sample in samples)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import read_csv, right_on, write_vtab
+from helpers import for_probe, read_csv, right_on, write_vtab
 
 import common
 import probe
@@ -59,7 +59,7 @@ def test_the_two_cifar_recipes_use_their_own_features(data, monkeypatch, calls):
     assert [ijepa[c] for c in ("pool", "train_images", "test_images")] == ["mean", "12", "8"]
     assert knn["pool"] == "cls" and knn["best"] == knn["last"]
 
-    _, train, _ = next(sources.for_probe(str(data), 16, "data"))
+    _, train, _ = next(for_probe(str(data), 16, "data"))
     torch.manual_seed(42)
     encoder = common.ViT("micro", 16)
     expected = [common.features(encoder, x) for x in (train.pixels, train.pixels.flip(3))]
@@ -137,8 +137,8 @@ def test_unlabelled_images_are_refused(data):
         probe.main(["random", "--data", str(data / "train/class0")])
 
 
-def test_standardizing_uses_the_training_sets_statistics_and_another_name(data, calls):
-    for flags in ([], ["--standardize"]):
+def test_our_protocol_standardises_by_the_training_sets_statistics(data, calls):
+    for flags in (["--no-standardize"], []):
         probe.main(["random", "--arch", "micro", "--image-size", "8", "--data", str(data), *flags])
     (raw, _, raw_test, *_), (_, _, test, *_) = calls
     norm = torch.nn.BatchNorm1d(64, eps=1e-6, affine=False).eval()
@@ -157,7 +157,7 @@ def test_an_encoder_without_cls_is_probed_by_its_patch_mean(data, finished):
 
 def test_pixels_are_the_image_averaged_to_8_by_8(data):
     probe.main(["pixels", "--data", str(data), "--image-size", "32", "--export", "pixels.npz"])
-    images, *_ = next(sources.for_export(str(data), 32, "data"))[1].values()
+    images, *_ = sources.one_task(str(data), 32, "data").values()
     blocks = images.pixels.numpy().reshape(-1, 3, 8, 4, 8, 4).mean(axis=(3, 5)) / 255
     mean, spread = (np.reshape(x, (3, 1, 1)) for x in (augment.MEAN, augment.STD))
     expected = ((blocks - mean) / spread).reshape(-1, 192)
@@ -169,7 +169,7 @@ def test_max_images_keeps_a_balanced_subset_under_another_name(data, calls):
     probe.main(flags)
     ((_, labels, test, *_),) = calls
     assert labels.bincount().tolist() == [3, 3, 3, 3] and len(test) == 12
-    assert read_csv("runs/probe.csv")[0]["protocol"] == "linear+max-images=12"
+    assert read_csv("runs/probe.csv")[0]["protocol"] == "linear+standardized+max-images=12"
     with pytest.raises(InputError, match="--max-images does not go with --shots"):
         probe.main([*flags, "--shots", "2"])
 
@@ -177,3 +177,16 @@ def test_max_images_keeps_a_balanced_subset_under_another_name(data, calls):
 def test_a_pattern_stands_for_the_files_that_fit_it(data, finished):
     probe.main([str(finished("barlow") / "epoch_*.pt"), "--data", str(data), "--protocol", "knn"])
     assert [row["epoch"] for row in read_csv("runs/probe.csv")] == ["0", "2", "4"]
+
+
+def test_each_protocol_has_its_own_images_features(data, monkeypatch, calls):
+    monkeypatch.setitem(vars(probe.PROTOCOLS["linear-10k"]), "sizes", (20, 20))
+    for protocols in ("linear linear-10k", "linear-10k"):
+        probe.main(f"pixels --data {data} --max-images 12 --protocol {protocols}".split())
+    torch.testing.assert_close(calls[1][:3], calls[2][:3])
+
+
+def test_image_size_holds_for_a_checkpoint_too(data, finished):
+    start = str(finished("barlow") / "epoch_0000.pt")
+    probe.main([start, "pixels", "--data", str(data), "--image-size", "16", "--protocol", "knn"])
+    assert [row["image_size"] for row in read_csv("runs/probe.csv")] == ["16", "16"]

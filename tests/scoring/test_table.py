@@ -102,18 +102,9 @@ def test_one_file_is_one_row_however_its_path_is_typed(data, finished):
     )
 
 
-def test_two_folders_of_one_name_are_two_rows_and_two_series(data, monkeypatch, tmp_path):
-    for place in "AB":
-        shutil.copytree(data, tmp_path / place / "d")
-        monkeypatch.chdir(tmp_path / place)
-        measure("d", "--out", "../p.csv")
-    (panel,) = curves("../p.csv").values()
-    assert len(read_csv("../p.csv")) == len(panel) == 2
-
-
 def test_two_runs_of_one_seed_are_not_averaged(capsys):
-    (panel,) = curves(write(HEADER, ROW, changed(checkpoint="b/final.pt", best="60"))).values()
-    assert panel == {"barlow": {24: 50.5}, "barlow (b)": {24: 60}}
+    (panel,) = curves(write(HEADER, ROW, changed(checkpoint="b/final.pt", last="60"))).values()
+    assert panel == {"barlow": {24: 49.25}, "barlow (b)": {24: 60}}
     assert "one seed twice" in capsys.readouterr().err
 
 
@@ -149,7 +140,7 @@ def test_a_damaged_run_json_is_named(finished):
 def test_knn_asks_no_more_neighbours_than_a_class_has():
     for split, count in (("train", 8), ("test", 4)):
         for i in range(2 * count):
-            save(f"set/{split}/{i % 2}/{i}.png", 200 * (i % 2) + i)
+            save(f"set/{split}/{i % 2}/{i}.png", 200 * (i % 2) + i + 20 * (split == "test"))
     measure("set")
     assert read_csv("runs/probe.csv")[0]["last"] == "100.00"
 

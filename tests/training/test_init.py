@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import METHODS, assert_identical, part, train
+from helpers import METHODS, assert_identical, part, read_csv, train
 
 import common
 import probe
@@ -88,3 +88,14 @@ def test_without_timm_or_a_network_one_line_says_which(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(InputError, match="pip install timm"):
         pretrained.timm_model(TINY)
+
+
+def test_a_plain_file_of_timm_named_weights_starts_a_run_and_is_probed(data, hub):
+    theirs = hub.models.VisionTransformer(32, 8, embed_dim=64, depth=4, num_heads=2)
+    torch.save(theirs.state_dict(), "backbone.pth")
+    start = train(data, flags=f"{ONE_STEP} --init backbone.pth") / "epoch_0000.pt"
+    images = torch.randn(2, 3, 32, 32)
+    expected = theirs.forward_features(images)[:, 0]
+    torch.testing.assert_close(common.load_encoder(start)(images), expected, atol=1e-4, rtol=0)
+    probe.main(["backbone.pth", str(start), "--data", str(data), "--protocol", "knn"])
+    assert len({row["last"] for row in read_csv("runs/probe.csv")}) == 1

@@ -47,11 +47,6 @@ def test_a_run_writes_nothing_beside_its_folder_and_warns_of_few_queries(data, c
     assert os.listdir("parent") == ["run"] and "only 20 queries" in capsys.readouterr().err
 
 
-def test_a_run_inside_its_own_data_is_warned_of(data, capsys):
-    train(Path(shutil.copytree(data, "set")), "set/runs/a", SHORT)
-    assert "lies inside --data" in capsys.readouterr().err
-
-
 def test_a_small_second_monitor_asks_no_more_neighbours_than_a_class_has(data):
     for i in range(12):
         save(f"few/{i % 2}/{i}.png", 250 * (i % 2) + i // 3)

@@ -1,0 +1,131 @@
+"""Which images pretrain, which the monitor uses, and which score. No scored image has been seen.
+
+An image's *family* is itself, its copies and near copies, and the rest of its group, such as a
+patient's scans. A family's number comes from its content or its group's name, and that number
+alone decides its side. So labels, order and other files move no image across.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from small_data_ssl.cli import InputError, note
+from small_data_ssl.disk import digest
+from small_data_ssl.images.store import UNLABELLED, Images, place_in_class
+
+WINDOW = 2000  # an image is compared with at least so many that are next to it in brightness
+NOTHING = torch.zeros(0, dtype=torch.int64)
+
+Splits = dict[str, Images]
+
+
+def near_copies(thumbnails: np.ndarray) -> list[list[int]]:
+    """Thumbnails (N, 16, 16, 3) -> the pairs that are one picture: mirrored, turned or saved again.
+
+    Such a pair differs by little of its own contrast. It is also far closer than its neighbours
+    are, which pictures from one fixed camera, all much alike, are not.
+    """
+    pixels, k = torch.from_numpy(thumbnails).double().nan_to_num(0, 0, 0), torch.arange(16).double()
+    dct = torch.nn.functional.normalize(torch.cos(torch.pi * k[:, None] * (k + 0.5) / 16), dim=1)
+    waves = (dct @ (pixels @ pixels.new_tensor([0.299, 0.587, 0.114])) @ dct.T).abs()  # no signs,
+    waves = torch.where(k[:, None] < k, waves.maximum(waves.mT), waves.minimum(waves.mT))  # no axes
+    x = torch.cat([waves.flatten(1)[:, 1:], 9 * pixels.mean(dim=(1, 2))], dim=1)  # and the colour
+    order, pairs = waves[:, 0, 0].argsort(stable=True), []
+    for start in range(0, len(x), WINDOW):
+        own, others = order[start:][:WINDOW], order[max(0, start - WINDOW) : start + 2 * WINDOW]
+        distances, nearest = torch.cdist(x[own], x[others]).topk(min(32, len(x)), largest=False)
+        most = torch.minimum(x[own, :-3].norm(dim=1) / 5, distances[:, -1] / 3)
+        i, j = (distances <= (most + 1e-6 * x[own].norm(dim=1))[:, None]).nonzero().T
+        pairs += torch.stack([own[i], others[nearest[i, j]]], dim=1).tolist()
+    return [pair for pair in pairs if pair[0] != pair[1]]
+
+
+def families(keys: list[int], copies: list[list[int]], groups: Sequence[str | None]) -> Tensor:
+    """Each image's family: the least number among its groups or, if it has none, its contents."""
+    ranks = [
+        (0, int(digest(g), 16)) if g else (1, key) for key, g in zip(keys, groups, strict=True)
+    ]
+    parent: dict[tuple[int, int], tuple[int, int]] = {}
+
+    def root(rank: tuple[int, int]) -> tuple[int, int]:
+        while rank in parent:
+            parent[rank] = parent.get(parent[rank], parent[rank])  # shortens the way for next time
+            rank = parent[rank]
+        return rank
+
+    for i, j in copies:
+        low, high = sorted((root(ranks[i]), root(ranks[j])))
+        if low != high:
+            parent[high] = low
+    return torch.tensor([root(rank)[1] for rank in ranks])
+
+
+def held_out(images: Images, by_place: bool) -> Tensor:
+    """A fifth of the families. `by_place` is for the runs that earlier releases stored."""
+    if by_place:
+        place, _ = place_in_class(images.labels)
+        return (place % 5 == 4) & (place < 250) & (images.labels != UNLABELLED)
+    return images.families % 5 == 0
+
+
+def has_labels(splits: Splits, name: str) -> bool:
+    return name in splits and len(splits[name].labelled()) > 0
+
+
+def for_pretraining(splits: Splits, by_place: bool = False) -> tuple[Images, Images]:
+    """The images to train on, and labelled ones for the kNN, which may choose the checkpoint."""
+    train, has_val = splits["train"], has_labels(splits, "val")
+    if len(train.labelled().labels.unique()) == 1:  # one class gives kNN nothing to tell apart
+        train, has_val = replace(train, labels=torch.full_like(train.labels, UNLABELLED)), False
+    if has_val and (has_labels(splits, "test") or train.is_published or by_place):
+        return train, splits["val"].labelled()
+    if by_place:
+        return train[~held_out(train, by_place)], train[held_out(train, by_place)]
+    if len(train.labelled()) and not (has_val or has_labels(splits, "test")):
+        train = train[~held_out(train, by_place)]
+    return train, train.labelled()  # the loss never sees these labels
+
+
+def for_probe(
+    splits: Splits, name: str, seen: Tensor = NOTHING, by_place: bool = False
+) -> tuple[Images, Images]:
+    """Labelled images to fit a classifier, and to score it. `seen` are keys that an encoder met."""
+    train = labelled_train(splits, name)
+    if scored := next((split for split in ("test", "val") if has_labels(splits, split)), None):
+        test, others = splits[scored].labelled(), [splits[s] for s in {"train", "val"} & {*splits}]
+        used = torch.cat([images.families for images in others if images is not splits[scored]])
+    else:
+        held = held_out(splits["train"], by_place)
+        used = splits["train"].families[~held]
+        train, test = (splits["train"][side].labelled() for side in (~held, held))
+        note(
+            f"{name} has no test split: holding out {len(test)} of {len(train) + len(test)} images"
+        )
+    if test.is_published:
+        return train, test
+    for images in splits.values():
+        used = torch.cat([used, images.families[torch.isin(images.keys, seen)]])
+    leaks = torch.isin(test.families, used)
+    what = (
+        f"{int(leaks.sum())} of its {len(test)} test images, or their copies or groups, were seen"
+    )
+    if leaks.any() and int((~leaks).sum()) < min(10, int(leaks.sum())):
+        raise InputError(f"{name} cannot be scored: {what} in training")
+    if not len(test) or len(train.labels.unique()) < 2:
+        raise InputError(f"{name} has too few images or groups to hold a fifth out; give it test/")
+    if leaks.any():
+        note(f"{name}: {what} in training, such as {test[leaks].names[0]}; they are left out")
+    return train, test[~leaks]
+
+
+def labelled_train(splits: Splits, name: str) -> Images:
+    train = splits.get("trainval", splits["train"]).labelled()
+    if not len(train):
+        raise InputError(f"{name} has no labels; a probe needs class folders or a label table")
+    if len(train.labels.unique()) == 1:
+        only = train.classes[int(train.labels[0])]
+        raise InputError(f"{name}: train has only one class, {only}; a probe needs two or more")
+    return train
