@@ -44,15 +44,20 @@ class Entry:
         return dict(change.partition("=")[::2] for change in self.rows[0]["changes"]).get(name)
 
     @property
+    def count(self) -> int:
+        """How many test images are independent of each other."""
+        return int(self.rows[0].get("test_families") or self.rows[0]["test_images"])
+
+    @property
     def seeds_range(self) -> float:
         return float(np.ptp([float(row["last"]) for row in self.rows]))
 
     @property
     def noise(self) -> float:
         """The seeds' range, or two standard errors from the test images and the draws, if more."""
-        count = self.mean("test_images") + 4  # with two more right and two wrong, as Agresti and
-        percent = (self.mean() * (count - 4) + 200) / count  # Coull add, it holds for few images
-        variance = percent * (100 - percent) / count
+        # With two more right and two more wrong (Agresti and Coull), it holds for few images.
+        percent = (self.mean() * self.count + 200) / (self.count + 4)
+        variance = percent * (100 - percent) / (self.count + 4)
         variance += self.mean("spread") ** 2 / int(self.change("draws") or 1)
         return max(self.seeds_range, 2 * variance**0.5)
 
@@ -76,7 +81,7 @@ def lead(a: Entry, b: Entry) -> tuple[float, float]:
     if not all(row.get(column) for row in rows for column in columns):
         return gap, math.hypot(a.noise, b.noise)  # an earlier release's rows cannot be paired
     paired = math.hypot(*(margin(a.parts(column) - b.parts(column)) for column in columns))
-    return gap, max(paired, a.seeds_range, b.seeds_range, 300 / a.mean("test_images"))
+    return gap, max(paired, a.seeds_range, b.seeds_range, 300 / a.count)
 
 
 def entries(results: Results, rows: list[Row]) -> dict[int, dict[str, Entry]]:

@@ -14,13 +14,14 @@ from small_data_ssl.tables import write_csv
 DIFFICULTY = np.random.RandomState(0).rand(1000)
 
 
-def row(name, n, right, **more):
+def row(name, n, right, related=1, **more):
     """`right` is (draws, test images)."""
+    count = right.shape[1]
     usual = {"checkpoint": f"{name}{n}/final.pt" if n else name, "method": name, "n": n, "seed": 1}
     usual |= {"task": "t", "data": "my set", "protocol": "logistic+shots=10+draws=5+bands=3,2,1"}
     usual |= dict.fromkeys(("best", "last", "balanced"), 100 * right.mean())
-    usual |= {"shots": 10, "spread": 1, "test_images": right.shape[1], "epoch": 9}
-    return usual | scores.by_part(right, np.ones(right.shape[1])) | more
+    usual |= {"shots": 10, "spread": 1, "test_images": count, "epoch": 9}
+    return usual | scores.by_part(right, np.ones(count), np.arange(count) // related) | more
 
 
 def easiest(share):
@@ -87,6 +88,13 @@ def test_rows_of_an_earlier_release_get_the_wider_unpaired_margin(capsys):
     for full, helps in ((0.62, False), (0.7, True)):
         rows = row("f", 100, easiest(0.6), **old), row("f", 400, easiest(full), **old)
         assert ("More images would help" in said(capsys, *rows)) == helps
+
+
+def test_a_gap_on_three_patients_is_no_finding_however_many_scans_they_have(capsys):
+    right = np.ones((5, 300)), np.tile(np.arange(300) >= 100, (5, 1))
+    for related, is_level in ((100, True), (1, False)):
+        rows = row("a", 8, right[0], related), row("b", 8, right[1], related)
+        assert ("level with" in said(capsys, *rows)) == is_level
 
 
 def test_nine_right_of_nine_is_not_certain(capsys):

@@ -42,7 +42,7 @@ def test_shots_are_the_mean_and_spread_of_scikit_learn_on_balanced_draws(data, f
     flags = [str(finished("barlow") / "final.pt"), "--data", str(data)]
     probe.main([*flags, "--export", "x.npz"])
     probe.main([*flags, "--shots", "2", "5", "--draws", "3", "--seed", "7"])
-    exported, (_, train, _) = np.load("x.npz"), next(for_probe(str(data), 32, "data"))
+    exported, (_, train, test) = np.load("x.npz"), next(for_probe(str(data), 32, "data"))
     x, x_test = (exported["features"][exported["splits"] == split] for split in ("train", "test"))
     y, y_test = (exported["labels"][exported["splits"] == split] for split in ("train", "test"))
     for row, shots in zip(read_csv("runs/probe.csv"), (2, 5), strict=True):
@@ -53,7 +53,8 @@ def test_shots_are_the_mean_and_spread_of_scikit_learn_on_balanced_draws(data, f
         expected = pytest.approx([shots, np.mean(scores), np.std(scores, ddof=1)], abs=0.01)
         assert [float(row[column]) for column in ("shots", "last", "spread")] == expected
         assert json.loads(row["by_draw"]) == pytest.approx(scores)
-        fold = [scikit(x[rows], y[rows]).score(x_test[3::20], y_test[3::20]) for rows in draws]
+        own = test.families.argsort()[3::20].numpy()
+        fold = [scikit(x[rows], y[rows]).score(x_test[own], y_test[own]) for rows in draws]
         assert json.loads(row["by_fold"])[3] == pytest.approx(100 * np.mean(fold), abs=0.01)
 
 
