@@ -42,7 +42,7 @@ Plan = Iterator[Job | Command | Figure | str]
 
 def as_path(text: str) -> str:
     """So that no program takes it for a flag, or ~ for a folder's name."""
-    return os.path.abspath(text) if text.startswith("-") else os.path.expanduser(text)
+    return os.path.abspath(text) if str(Path(text)).startswith("-") else os.path.expanduser(text)
 
 
 def variable(name: str, usual: object = "") -> str:
@@ -86,11 +86,12 @@ def grid(usual_sizes: str, usual_seeds: str, *others: Sequence[Any]) -> Iterator
 
 
 def equal_updates(usual: int, evaluations: int) -> list[object]:
-    """The same budget at every size, and as many evaluations. --epochs in FLAGS overrules it."""
-    if any(word.partition("=")[0] == "--epochs" for word in words("FLAGS")):
+    """The same budget at every size, and as many evaluations. Epochs in FLAGS overrule them."""
+    typed, steps = {word.partition("=")[0] for word in words("FLAGS")}, count("STEPS", usual)
+    if "--epochs" in typed:
         return []
-    steps = count("STEPS", usual)
-    return ["--steps", steps, "--eval-steps", max(1, steps // evaluations)]
+    monitor = [] if "--eval-every" in typed else ["--eval-steps", max(1, steps // evaluations)]
+    return ["--steps", steps, *monitor]
 
 
 def pretrain(method: str, n: object, seed: str, run: Path, *flags: object, data: str = "") -> Job:

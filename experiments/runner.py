@@ -28,14 +28,15 @@ code = cache(code_of)  # as the script was when the plan was made
 @cache
 def stamp(source: str) -> str:
     """Changes when the files of a set of images do."""
-    names = all_files(Path(source)) if os.path.isdir(source) else [""]
-    stats = (path.stat() for path in (Path(source, name) for name in names) if path.exists())
-    return digest([(stat.st_size, stat.st_mtime_ns) for stat in stats])
+    root = Path(source).parent if source.lower().endswith((".csv", ".tsv")) else Path(source)
+    paths = [root / name for name in all_files(root)] if root.is_dir() else [root]
+    return digest([(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.exists()])
 
 
 def mark(job: Job, results: Path) -> Path:
     """It holds no path of Python or of the checkout, so that those may move."""
-    words = [word for command in job.commands for word in command if word != sys.executable]
+    free = sys.executable, "--restart", "--resume"  # so that these reach no finished job
+    words = [word for command in job.commands for word in command if word not in free]
     images = [stamp(word) for flag, word in pairwise(words) if flag in READS]
     name = digest([word.removeprefix(str(ROOT)) for word in words], code(job.script), images)
     return results / "jobs" / f"{job.run.name}.{name}.done"

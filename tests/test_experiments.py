@@ -416,6 +416,7 @@ def test_an_edited_script_or_other_images_make_a_finished_job_unfinished(setting
         return bool(jobs)
 
     assert finish() and not finish()
+    assert not run_all(settings | {"FLAGS": f"{TOY} --restart"}, "jobs", "overtraining").stdout
     Path("barlow.py").write_text(f"# a comment\n{STAND_IN}")
     assert not finish()
     Path("barlow.py").write_text(f"x = 1\n{STAND_IN}")
@@ -440,13 +441,13 @@ def test_after_the_table_is_deleted_every_size_is_probed_again(settings):
     assert "--n 16" in job
 
 
-@pytest.mark.parametrize("text", ["a\ntouch ran", "a\tb", "-x", "~", "$(touch ran)'"])
+@pytest.mark.parametrize("text", ["a\ntouch ran", "a\tb", "./-x", "~", "$(touch ran)'"])
 def test_a_path_is_one_argument_in_a_printed_job(settings, calls, text):
     Path("barlow.py").write_text(f"{STAND_IN.partition('seed =')[0]}print(repr(sys.argv))")
     settings |= {"DATA": text, "OUT": text, "HOME": os.path.abspath("home")}
     (job,) = run_all(settings, "jobs", "overtraining").stdout.splitlines()
     given = ast.literal_eval(subprocess.check_output(["bash", "-c", job], text=True))
-    path = {"-x": os.path.abspath("-x"), "~": settings["HOME"]}.get(text, text)
+    path = {"./-x": os.path.abspath("-x"), "~": settings["HOME"]}.get(text, text)
     assert given[1:3] == ["--data", path] and given[-1] == f"{path}/barlow_n8_seed1"
     assert not {"ran", "~"} & set(os.listdir())
 

@@ -62,6 +62,29 @@ def test_a_notebooks_edited_loss_is_refused_too(data):
     cell(text)
     with pytest.raises(InputError, match="other code"):
         cell(text.replace(LOSS, "return invariance"))
+    scaled = text.replace(LOSS, f"{LOSS} * SCALE")
+    shutil.rmtree("run")
+    cell(f"{scaled}\nSCALE = 1")
+    with pytest.raises(InputError, match="other code"):
+        cell(f"{scaled}\nSCALE = 2")
+
+
+def test_other_initial_weights_are_refused(data, finished):
+    shutil.copy(finished("barlow") / "final.pt", "start.pt")
+    train(data, flags=f"{QUICK} --init start.pt")
+    shutil.copy(finished("barlow") / "epoch_0000.pt", "start.pt")
+    with pytest.raises(InputError, match="other weights in start.pt"):
+        train(data, flags=f"{QUICK} --init start.pt")
+
+
+def test_resume_is_advised_only_where_it_works_and_needs_only_the_folder(data, capsys):
+    images = Path(shutil.copytree(data, "set"))
+    train(images, flags=QUICK)
+    barlow.main(barlow.Config(out="run", resume=True))
+    assert "already finished" in capsys.readouterr().err
+    save("set/train/class0/new.png")
+    with pytest.raises(InputError, match="--restart [^;]*$"):
+        train(images, flags=f"{QUICK} --n 41")
 
 
 @pytest.mark.parametrize("out", ["run", None])
@@ -185,7 +208,7 @@ def test_a_bundle_gets_a_verdict_for_each_task(capsys):
 
 @pytest.mark.parametrize(
     ("change", "is_marked"),
-    [({}, True), ({"test_images": 40}, False), ({"arch": "micro"}, False)]
+    [({}, True), ({"test_images": 40}, False), ({"arch": "small"}, False)]
     + [({"flags": "--data shapes"}, False), ({"protocol": "linear"}, False)],
 )
 def test_published_values_and_best_come_only_beside_the_papers_experiment(change, is_marked):

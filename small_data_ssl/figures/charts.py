@@ -37,7 +37,8 @@ VARIANTS = (("-", "o"), ("-.", "s"), ((0, (1, 1)), "^"), ((0, (8, 2)), "v"), ("-
 
 def published_points(figure: str, points: list[Point]) -> list[Point]:
     """For panels with a score of the same images, encoder and protocol as a paper's."""
-    alike = {(p.panel, p.series.method) for p in points if p.is_as_published}
+    arch = "small" if figure == "small" else "tiny"
+    alike = {(p.panel, p.series.method) for p in points if p.papers_vit == arch}
     curves = []
     for (subject, protocol, method, *flags), curve in published.BESIDE.get(figure, {}).items():
         is_yardstick = method == "random" or figure == "peaks"  # these are for every method

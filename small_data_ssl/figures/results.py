@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from small_data_ssl import run_folder, scores
 from small_data_ssl.cli import InputError, note
+from small_data_ssl.images.sources import NAMED
 from small_data_ssl.tables import Row, number
 
 RUN = ("method", "n", "seed", "flags", "deficit", "code", "source")  # equal in one experiment
@@ -48,7 +49,7 @@ class Point(NamedTuple):
     x: float | str | None  # None for a level across the panel
     y: float | None  # None for a vertical mark
     is_bound: bool = False  # its run's kNN was still rising, so it is a lower bound
-    is_as_published: bool = False  # of a paper's images and encoder
+    papers_vit: str = ""  # its encoder, if that and its images are as in the papers
 
 
 class Results:
@@ -104,7 +105,7 @@ class Results:
 
     def accuracy(self, row: Row, x_label: str, x: float | str | None, series: Series) -> Point:
         panel = task_panel(row, x_label, f"accuracy, {self.score} epoch (%)")
-        return Point(panel, series, x, float(row[self.score]), False, is_as_published(row))
+        return Point(panel, series, x, float(row[self.score]), False, papers_vit(row))
 
     def levels(self, x_label: str) -> Iterator[Point]:
         for row in filter(is_plain, self.baselines):
@@ -127,7 +128,8 @@ def read_scores(path: Path) -> list[Row]:
         row["settings"] = settings(row.get("flags", ""))
         row["classifier"], *row["changes"] = row["protocol"].split("+")
         where = scores.location(row, "data", path) or os.path.normpath(row.get("data", ""))
-        row["test"] = row.get("test") or f"{row['task']} in {where}"
+        if not row.get("test") or (row.get("data") in NAMED and "partial" not in row["task"]):
+            row["test"] = f"{row['task']} in {where}"  # a name stands for the same images for ever
     return rows
 
 
@@ -162,14 +164,14 @@ def is_mean(row: Row) -> bool:
     return bool(re.fullmatch("mean(_(natural|specialized|structured))?(_partial_.*)?", row["task"]))
 
 
-def is_as_published(row: Row) -> bool:
-    """Whether the papers' ViT met Tiny-ImageNet, and any CIFAR-10 was tested at its real size."""
+def papers_vit(row: Row) -> str:
+    """Its --arch, if it met Tiny-ImageNet as in the papers and any CIFAR-10 was of full size."""
     given = row["settings"]
-    is_vit = row.get("arch", "tiny") in ("tiny", "small") and given.get("--patch-size", "8") == "8"
-    is_vit &= int(row.get("image_size") or 64) == 64 and "--init" not in given
+    is_vit = given.get("--patch-size", "8") == "8" and int(row.get("image_size") or 64) == 64
+    is_vit &= "--init" not in given
     is_tiny_imagenet = given.get("--data", "tiny-imagenet").startswith("tiny-imagenet")
     is_whole = row.get("task") != "cifar10" or int(row.get("test_images") or 5000) >= 5000
-    return is_vit and is_tiny_imagenet and is_whole
+    return row.get("arch", "tiny") if is_vit and is_tiny_imagenet and is_whole else ""
 
 
 def is_baseline(row: Row) -> bool:

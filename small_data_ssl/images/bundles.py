@@ -13,6 +13,7 @@ from small_data_ssl.images.files import subfolders
 from small_data_ssl.images.layouts import Layout, Listing, image_files, is_vtab_task
 from small_data_ssl.images.names import split_named, words
 from small_data_ssl.images.store import UNLABELLED
+from small_data_ssl.scores import VTAB_GROUPS
 from small_data_ssl.tables import read_text
 
 MOST_CLASSES = 100_000
@@ -56,7 +57,8 @@ def list_vtab(task: Path) -> Layout:
             listing[split].append((match[1].replace("\\", "/"), int(match[2])))
         if not listing[split]:
             raise InputError(f"{task / name}.txt lists no images")
-    return Layout("VTAB's lists", listing, is_published=True)
+    is_published = any(task.name in tasks for tasks in VTAB_GROUPS.values())
+    return Layout("VTAB's lists", listing, is_published=is_published)
 
 
 def read_lines(path: Path) -> list[tuple[str, str]]:

@@ -21,7 +21,7 @@ from small_data_ssl.images.layouts import Layout, Listing
 from small_data_ssl.images.store import AS_IS, UNLABELLED, Images, Reading
 
 # Raise the number whenever the same file would give other pixels, or the report changes.
-DECODER = 4
+DECODER = 5
 
 
 def load_files(

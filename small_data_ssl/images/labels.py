@@ -16,7 +16,7 @@ ID_WORDS = IMAGE_WORDS | {"id", "imageid", "file", "filename", "filepath", "name
 LABEL_HEADINGS = re.compile(r"(label|class|category|target)(s|es)?( ?(name|id))?")
 SPLIT_HEADINGS = re.compile(r"(data ?)?(split|set|subset|partition|usage|phase)s?")
 GROUP_HEADINGS = re.compile(r"(patient|subject|case|slide|group)s? ?(id|no|number|name)?")
-YES = {"1", "true", "yes"}
+YES, NO = {"1", "true", "yes"}, {"0", "false", "no"}
 WHOLE = re.compile(r"0*([0-9]+)(?:[.,]0+)?")
 
 Column = dict[str, str]  # image -> its cell
@@ -106,7 +106,8 @@ class Sheet:
             return self.split
         split, rest = split_named(self.header[self.split_column])
         if rest == "is":
-            return split if cell in YES else "test" if split == "train" else "train"
+            other = "test" if split == "train" else "train"
+            return split if cell in YES else other if cell in NO else ""
         return split_named(cell)[0]
 
     def check_splits(self) -> None:

@@ -155,5 +155,4 @@ def load_cifar10(size: int, cache: Path) -> Splits:
 
 def load_shapes(size: int, cache: Path) -> Splits:
     listing = {s: [(f"{s}/{i:04d}", i % 10) for i in range(count)] for s, count in SHAPES.items()}
-    layout = Layout("generated", listing, is_published=True)
-    return decode(Path("shapes"), 1, layout, draw_shapes, size, cache)
+    return decode(Path("shapes"), 1, Layout("generated", listing), draw_shapes, size, cache)

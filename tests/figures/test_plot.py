@@ -80,7 +80,7 @@ def test_a_partial_bundle_or_another_protocol_gets_no_published_values():
         ("log .", "has no run.json"),
         ("deficits scores.csv", "hold nothing that the figure 'deficits' shows"),
         ("curves other.csv", "no column is 'checkpoint'"),
-        ("curves comma.csv", "row 2, best: 'n/a' is not a number"),
+        ("curves comma.csv", "row 2, (best|last): 'n/a' is not a number"),
         ("curves scores.csv --out scores.csv", "--out must end in"),
     ],
 )

@@ -107,7 +107,8 @@ def test_a_test_split_of_copies_is_refused_but_a_papers_stays_whole():
     write(40, "set/test/{c}/{i}.jpg")
     with pytest.raises(InputError, match="40 of its 40 test images"):
         scored()
-    assert len(scored(write_vtab(Path("bundle"), ["task"]))[1]) == 6  # four of them are copies
+    assert len(scored(write_vtab(Path("bundle"), ["cifar"]))[1]) == 6  # two of them are copies
+    assert len(scored(write_vtab(Path("own"), ["mine"]))[1]) == 4
 
 
 def test_neither_a_new_file_nor_other_labels_nor_the_size_moves_an_image():
@@ -159,7 +160,9 @@ def test_what_a_run_met_before_the_images_had_labels_is_not_scored():
     run = train(Path("flat"), flags=f"{SHORT} --n 100 --batch-size 50")
     probe.main([str(run / "final.pt"), "--data", "set", "--protocol", "knn"])
     unseen = [number for number in numbers(scored()[1]) if int(number) >= 100]
-    assert read_csv("runs/probe.csv")[0]["test_images"] == str(len(unseen))
+    heir = train(Path("set"), "heir", f"{SHORT} --init run/final.pt")  # its weights met them too
+    probe.main([str(heir / "final.pt"), "--data", "set", "--protocol", "knn"])
+    assert {row["test_images"] for row in read_csv("runs/probe.csv")} == {str(len(unseen))}
 
 
 def test_a_stored_run_goes_on_with_its_own_hold_out_and_is_scored_on_it(capsys):

@@ -76,7 +76,7 @@ def test_it_is_zero_for_a_twin_and_reaches_no_later_layer(arch):
 
 @pytest.fixture
 def task():
-    return next(for_probe(str(write_vtab(Path("bundle"), ["task"])), 8, "cache"))[1:]
+    return next(for_probe(str(write_vtab(Path("bundle"), ["cifar"])), 8, "cache"))[1:]
 
 
 @pytest.mark.parametrize(
