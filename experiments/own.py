@@ -52,7 +52,7 @@ def claim(results: Path, path: str, splits: dict[str, Images]) -> None:
     flags = [word for word in plan.words("FLAGS") if word not in ("--restart", "--resume")]
     mark = digest([(split, x.identity()) for split, x in splits.items()], flags, os.getenv("STEPS"))
     file, is_forced = results / "source.txt", flags != plan.words("FLAGS")
-    has_results = file.exists() and any(results.glob("*/final.pt"))
+    has_results = file.exists() and file.stat().st_size and any(results.glob("*/final.pt"))
     if has_results and not is_forced and (earlier := read_text(file).partition(" "))[0] != mark:
         other = f"other images, labels, FLAGS or STEPS, from {earlier[2]}"
         raise InputError(f"{results} holds the results of {other}; set OUT to another folder")

@@ -193,3 +193,26 @@ def test_only_a_fall_beyond_the_noise_rewinds(data, monkeypatch, late, step):
         common.Monitor, "evaluate", lambda *_: {"knn": next(scores), "effective_rank": 9}
     )
     assert torch.load(train(data) / "final.pt")["step"] == step + 5
+
+
+def test_random_labels_score_chance_whatever_the_copies_and_groups():
+    """Each set has 60 subjects, with a random label, and a random mix of ways to be seen twice."""
+    forms, scores = [np.asarray, np.fliplr, np.flipud, np.rot90], []
+    for seed in range(12):
+        rng, rows = np.random.RandomState(seed), []
+        has_groups, has_split = seed % 2, seed % 4 > 1
+        for subject in range(60):
+            label = "ab"[rng.randint(2)]
+            for visit in range(rng.randint(1, 5)):
+                pixels = look(1000 * seed + subject) // 2
+                if has_groups:  # alike, but no copy: only the table ties these together
+                    pixels = pixels + look(rng.randint(10**6, 10**7)) // 4
+                name = f"{subject}_{visit}.{rng.choice(['png', 'jpg'])}"
+                save(f"set{seed}/{name}", (pixels if has_groups else forms[visit](pixels)).copy())
+                is_test = subject < 20 or (visit > 0 and rng.rand() < 0.5)
+                split = ("train", "test")[is_test] if has_split else ""
+                rows.append(f"{name},{label},{subject if has_groups else ''},{split}")
+        Path(f"set{seed}/t.csv").write_text("\n".join(["file,label,patient,split", *rows]))
+        probe.main(f"pixels --data set{seed} --image-size 8".split())
+        scores.append(float(read_csv("runs/probe.csv")[-1]["last"]))
+    assert 40 < np.mean(scores) < 60 and max(scores) < 90
