@@ -45,14 +45,14 @@ class Config(common.Config):
 
 SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
     "muon": True,
-    "lr": 6e-3,
+    "lr": 3e-3,
     "batch_size": 125,
     "linear_head": True,
     "projector_width": 64,
-    "redundancy_weight": 0.03,
+    "redundancy_weight": 0.1,
     "view_size": 16,
-    "min_crop": 0.3,
-    "max_crop": 0.6,
+    "min_crop": 0.4,
+    "max_crop": 0.8,
 }
 
 

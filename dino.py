@@ -65,13 +65,14 @@ class Config(common.Config):
 
 SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
     "muon": True,
-    "lr": 6e-3,
+    "lr": 3e-3,
     "batch_size": 100,
     "linear_head": True,
     "prototypes": 512,
     "sinkhorn": True,
-    "teacher_temperature": 0.015,
-    "momentum": 0.8,
+    "teacher_temperature": 0.03,
+    "momentum": 0.95,
+    "frozen_epochs": 0,
     "drop_path": 0.0,
     "final_weight_decay": 0.04,
     "small_crops": 0,

@@ -75,8 +75,9 @@ SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
     "muon": True,
     "lr": 3e-3,
     "predictor_width": 64,
-    "predictor_depth": 1,
-    "momentum": 0.9,
+    "predictor_depth": 3,
+    "momentum": 0.99,
+    "final_weight_decay": 0.04,
 }
 
 

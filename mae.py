@@ -46,8 +46,8 @@ class Config(common.Config):
 SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
     "muon": True,
     "lr": 4e-3,
-    "decoder_width": 32,
-    "decoder_depth": 1,
+    "decoder_width": 64,
+    "decoder_depth": 2,
     "mask_ratio": 0.7,
 }
 

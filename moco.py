@@ -52,15 +52,16 @@ class Config(common.Config):
 
 SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
     "muon": True,
-    "lr": 6e-3,
+    "lr": 3e-3,
+    "weight_decay": 0.03,
     "batch_size": 100,
     "linear_head": True,
     "output_width": 64,
     "temperature": 0.1,
-    "momentum": 0.8,
+    "momentum": 0.95,
     "view_size": 16,
-    "min_crop": 0.3,
-    "max_crop": 0.7,
+    "min_crop": 0.4,
+    "max_crop": 0.8,
 }
 
 

@@ -29,10 +29,11 @@ def laptop(results: Path) -> Plan:
             yield probe(results, variable("VTAB"), *scored)
 
 
-# What a few hundred steps on `shapes` change in a small recipe. Most of such a picture is a fine
-# pattern, which MAE can paint only if it sees more of it.
+# A few hundred steps on `shapes` need a quicker teacher, and have time for one block only. Most
+# of such a picture is a fine pattern, which MAE can paint only if it sees more of it.
 ON_SHAPES = {
-    "mae": "--mask-ratio 0.5 --min-crop 0.7 --decoder-width 64",
+    "mae": "--decoder-depth 1 --mask-ratio 0.5 --min-crop 0.7",
+    "ijepa": "--predictor-depth 1 --momentum 0.9",
 }
 PICTURES = {"barlow": "views correlation", "dino": "attention", "mae": "reconstructions"}
 
@@ -48,7 +49,7 @@ def demo(results: Path) -> Plan:
     yield Figure("scores", results / "scores.png")
     yield Figure("log", results / "log.png")
     sizes, seeds = plan.sizes("125 500 2000"), plan.seeds("42")
-    budget = plan.equal_updates(320, evaluations=8)
+    budget = plan.equal_updates(300, evaluations=8)
     for n, seed, method in product(sizes, seeds, plan.methods("barlow dino ijepa moco mae")):
         run, name, is_largest = folder(results, method, n, seed), Path(method).name, n == sizes[-1]
         yield on_shapes(method, n, seed, run, *budget, "--save-every", 2 if is_largest else 0)

@@ -21,7 +21,7 @@ READING = "--label-column", "--bands", "--group-column"
 RECIPES = {"CPU": "--recipe small", "GPU": "--schedule cosine --warmup-steps 100"}
 SIDES = {"CPU": 32, "GPU": 64}
 STEPS = {"CPU": 1200, "GPU": 12_000}
-SECONDS = {"CPU": (0.05, 0.12), "GPU": (0.02, 0.005)}  # of a step; of an image in PRETRAINED
+SECONDS = {"CPU": (0.07, 0.12), "GPU": (0.02, 0.005)}  # of a step; of an image in PRETRAINED
 
 
 def choose_sizes(count: int, is_labelled: bool) -> list[int]:

@@ -60,10 +60,9 @@ class Config(common.Config):
 SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
     "lr": 4e-3,
     "crops": 3,
-    "min_crop": 0.15,
-    "max_crop": 0.6,
-    "pool": "cls",
-    "mix": 0.0,
+    "min_crop": 0.25,
+    "max_crop": 0.7,
+    "mix": 0.3,
     "temperature": 0.1,
     "weight_decay": 0.05,
     "mimetic": True,
