@@ -124,11 +124,11 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
 
 
-def main(cfg: Config) -> None:
+def main(cfg: Config) -> common.Trained:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = optimizer(model, cfg)
-    run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)
+    run = common.Run(cfg, model, opt, encoder=model.encoder)
     make_views = run.compiled(model.views)
 
     # One pass of this loop is one step. Between steps, `run` sets the lr, monitors and saves. To
@@ -142,6 +142,7 @@ def main(cfg: Config) -> None:
         grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.clip)
         run.update()  # opt.step(), likewise
         run.log(loss=loss, grad_norm=grad_norm)
+    return run.trained()
 
 
 if __name__ == "__main__":

@@ -194,11 +194,11 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
 
 
-def main(cfg: Config) -> None:
+def main(cfg: Config) -> common.Trained:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = optimizer(model, cfg)
-    run = common.Run(cfg, model, opt, encoder=model.teacher.encoder, script=__file__)
+    run = common.Run(cfg, model, opt, encoder=model.teacher.encoder)
     make_views = run.compiled(model.views)
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.996)
 
@@ -219,6 +219,7 @@ def main(cfg: Config) -> None:
         model.centre.lerp_(model.scores.mean(dim=(0, 1)), 1 - cfg.centre_momentum)
         run.log(loss=loss, grad_norm=grad_norm)
         watch_for_collapse(run, model.targets)
+    return run.trained()
 
 
 if __name__ == "__main__":

@@ -149,11 +149,11 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
 
 
-def main(cfg: Config) -> None:
+def main(cfg: Config) -> common.Trained:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = optimizer(model, cfg)
-    run = common.Run(cfg, model, opt, model.teacher, cfg.warmup_epochs, script=__file__)
+    run = common.Run(cfg, model, opt, encoder=model.teacher, warmup_epochs=cfg.warmup_epochs)
     make_views = run.compiled(model.views)
     start = common.starting_momentum(cfg.momentum, run.total_steps)  # warns if it is too slow
 
@@ -172,6 +172,7 @@ def main(cfg: Config) -> None:
         run.log(loss=loss, grad_norm=grad_norm)
         if run.before_reading:
             run.log(**diagnose(model, *views))
+    return run.trained()
 
 
 @torch.no_grad()

@@ -144,11 +144,11 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
 
 
-def main(cfg: Config) -> None:
+def main(cfg: Config) -> common.Trained:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = optimizer(model, cfg)
-    run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)  # not the teacher
+    run = common.Run(cfg, model, opt, encoder=model.encoder)  # not the teacher
     make_views = run.compiled(model.views)
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.99)
 
@@ -162,6 +162,7 @@ def main(cfg: Config) -> None:
         run.update()
         common.ema_update(model.teacher, model.student, common.cosine(momentum, 1, run.progress))
         run.log(loss=loss, grad_norm=grad_norm)
+    return run.trained()
 
 
 if __name__ == "__main__":

@@ -262,11 +262,11 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
 
 
-def main(cfg: Config) -> None:
+def main(cfg: Config) -> common.Trained:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = optimizer(model, cfg)
-    run = common.Run(cfg, model, opt, encoder=model.teacher.encoder, script=__file__)
+    run = common.Run(cfg, model, opt, encoder=model.teacher.encoder)
     make_views = run.compiled(model.views)
     momentum = common.starting_momentum(cfg.momentum, run.total_steps, usual=0.992)
     student, head = model.student, model.student.head
@@ -288,6 +288,7 @@ def main(cfg: Config) -> None:
         model.centres.lerp_(model.means, 1 - cfg.centre_momentum)
         entropy = -torch.xlogy(model.targets, model.targets).sum(dim=1).mean()
         run.log(loss=loss, grad_norm=norms.norm(), teacher_entropy=entropy)
+    return run.trained()
 
 
 if __name__ == "__main__":

@@ -136,11 +136,11 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     return common.Muon(model, matrices if cfg.muon else [], cfg.lr, cfg.weight_decay)
 
 
-def main(cfg: Config) -> None:
+def main(cfg: Config) -> common.Trained:
     device = common.setup(cfg)
     model = Model(cfg).to(device)
     opt = optimizer(model, cfg)
-    run = common.Run(cfg, model, opt, encoder=model.encoder, script=__file__)
+    run = common.Run(cfg, model, opt, encoder=model.encoder)
     make_views = run.compiled(model.views)
 
     for images in run:  # sets the lr, and may reload model and opt: keep all state in those two
@@ -153,6 +153,7 @@ def main(cfg: Config) -> None:
         with run.autocast:  # Muon's products need no more precision than the model's
             run.update()
         run.log(loss=loss, grad_norm=grad_norm)
+    return run.trained()
 
 
 if __name__ == "__main__":
