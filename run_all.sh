@@ -17,7 +17,7 @@ assert sys.version_info >= (3, 10) and all(map(u.find_spec, sys.argv[1:]))
 assert [int(part) for part in m.version("torch").split(".")[:2]] >= [2, 6]'
   shift
   for python in "${PYTHON:-$venv}" "$venv" "$base"; do
-    if "$python" -c "$has" torch torchvision numpy tqdm "$@" >/dev/null 2>&1; then
+    if "$python" -c "$has" torch torchvision numpy tqdm charset_normalizer "$@" >/dev/null 2>&1; then
       python=$("$python" -c 'import sys; print(sys.executable, end="")')
       return
     fi

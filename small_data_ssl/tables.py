@@ -3,11 +3,14 @@
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import charset_normalizer
 
 from small_data_ssl.cli import InputError, printable
 from small_data_ssl.disk import atomic
@@ -37,6 +40,8 @@ def parse(text: str) -> Table:
         return sum(len(row) > 1 for row in rows.values()), sum(map(len, rows.values()))
 
     rows = max(map(split, "\t;,"), key=fit)
+    if fit(rows)[0] <= len(rows) / 2 < fit(spaced := by_spaces(text))[0]:
+        rows = spaced
     if not rows:
         return Table([], [], {})
     filled = {i: sum(bool(cell.strip()) for cell in row) for i, row in rows.items()}
@@ -46,6 +51,28 @@ def parse(text: str) -> Table:
     header, *body = ([unguarded(cell) for cell in row] for row in zip(*columns, strict=True))
     title, numbers = [rows[i] for i in rows if i < top], [i for i in rows if i > top]
     return Table(title, [name.strip() for name in header], dict(zip(numbers, body, strict=True)))
+
+
+def by_spaces(text: str) -> dict[int, list[str]]:
+    """Columns, or lines of "path label", in which a path or a label may hold spaces too."""
+    lines = {i: line.strip() for i, line in enumerate(text.splitlines(), start=1) if line.strip()}
+    rows = {i: re.findall(r"^.*?\.[A-Za-z]\w{1,3}(?!\S)|\S+", line) for i, line in lines.items()}
+    if len(widths := {len(row) for row in [*rows.values()][1:]}) == 1:  # the first may be a title
+        return {i: row if len(row) in widths else [lines[i]] for i, row in rows.items()}
+    return {i: [first, " ".join(rest)] for i, (first, *rest) in rows.items()}
+
+
+def parse_json_lines(text: str) -> Table:
+    """Hugging Face's metadata.jsonl. A list becomes one cell, such as "ash,elm"."""
+
+    def cell(value: Any) -> str:
+        return ",".join(map(cell, value)) if isinstance(value, list) else str(value)
+
+    lines = enumerate(text.split("\n"), start=1)
+    records = {i: dict(json.loads(line)) for i, line in lines if line.strip()}
+    header = list(dict.fromkeys(name for record in records.values() for name in record))
+    rows = {i: ["" if x.get(n) is None else cell(x[n]) for n in header] for i, x in records.items()}
+    return Table([], header, rows)
 
 
 def guarded(text: str) -> str:
@@ -58,19 +85,20 @@ def unguarded(cell: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or the UTF-16 that Windows calls Unicode."""
-    try:
-        return (data := path.read_bytes()).decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    """Unicode if the bytes are that, however odd the text, and else a western Windows' code."""
+    codes = ["utf_8", "utf_16", "cp1252"]
+    texts = charset_normalizer.from_bytes(path.read_bytes(), threshold=math.inf, cp_isolation=codes)
+    if not texts:
+        raise InputError(f"{path} is not text that we can read; save it as UTF-8")
+    return str(min(texts, key=lambda text: text.encoding == "cp1252"))
 
 
 def read_table(path: Path) -> Table:
     """The one reader of label tables, results and logs."""
     try:
-        return parse(read_text(path))
-    except csv.Error as error:
-        raise InputError(f"{path} is no CSV file: {error}") from error
+        return (parse_json_lines if path.suffix.lower() == ".jsonl" else parse)(read_text(path))
+    except (csv.Error, ValueError, TypeError) as error:
+        raise InputError(f"{path} is no table: {error}") from error
 
 
 def numbered_rows(

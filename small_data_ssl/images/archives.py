@@ -4,6 +4,7 @@ import shutil
 import socket
 import zipfile
 import zlib
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 
@@ -53,7 +54,7 @@ def download(source: str, cache: Path) -> Path:
 def unzip(path: Path, into: Path) -> Path:
     """A changed zip replaces its old copy. The mark comes last, so half a copy does not count."""
     stat, folder = path.stat(), into / digest(str(path.resolve()))
-    mark = folder / f".{digest(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, path.stem)}"
+    mark = folder / f".{digest(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, path.name)}"
     if not mark.exists():
         with locked(folder):
             if not mark.exists():  # unless we waited for it
@@ -73,6 +74,8 @@ def extract(path: Path, folder: Path) -> None:
                 raise InputError(f"{path} unzips to {size / 1e9:.3g} GB, and {room}")
             for member in progress(archive.infolist(), f"unzipping {path.name}"):
                 member.filename = member.filename.replace("\\", "/")  # as Windows may write them
+                with suppress(UnicodeError):  # macOS writes UTF-8, and does not say so
+                    member.filename = member.filename.encode("cp437").decode()
                 archive.extract(member, folder)
     except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:
         raise InputError(f"{path} is neither a folder nor a readable zip: {error}") from error

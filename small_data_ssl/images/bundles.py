@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from small_data_ssl.cli import InputError, note
-from small_data_ssl.images.files import subfolders
-from small_data_ssl.images.layouts import Layout, Listing, image_files, is_vtab_task
+from small_data_ssl.cli import InputError
+from small_data_ssl.images.files import image_files, subfolders
+from small_data_ssl.images.layouts import Layout, Listing, is_vtab_task
 from small_data_ssl.images.names import split_named, words
 from small_data_ssl.images.store import UNLABELLED
 from small_data_ssl.scores import VTAB_GROUPS
@@ -23,9 +23,9 @@ VTAB_LISTS = {"train": "train800", "val": "val200", "trainval": "train800val200"
 def list_tiny_imagenet(root: Path) -> Layout:
     """Classes are in sorted order, validation images in the annotations'. test/ has no labels."""
     label = {folder.name: i for i, folder in enumerate(subfolders(root / "train"))}
-    train = [f for f in image_files(root / "train", quiet=True) if "/" in f]
+    train = [f for f in image_files(root / "train") if "/" in f]
     # Many users have moved the validation images into class folders, so find them by name.
-    moved = {name.split("/")[-1]: name for name in image_files(root / "val", quiet=True)}
+    moved = {name.split("/")[-1]: name for name in image_files(root / "val")}
     val = []
     for where, line in read_lines(root / "val/val_annotations.txt"):
         name, wnid, *_ = *line.split(), ""
@@ -35,7 +35,7 @@ def list_tiny_imagenet(root: Path) -> Layout:
     listing = {"train": [(f"train/{f}", label[f.split("/")[0]]) for f in train], "val": val}
     layout = Layout("Tiny-ImageNet", listing, list(label), is_published=True)
     if (root / "test").is_dir():
-        unlabelled = [f"test/{name}" for name in image_files(root / "test", quiet=True)]
+        unlabelled = [f"test/{name}" for name in image_files(root / "test")]
         layout.left_out["images without labels"] = unlabelled
     return layout
 
@@ -67,7 +67,7 @@ def read_lines(path: Path) -> list[tuple[str, str]]:
     return [(f"{path}, line {i}", line.strip()) for i, line in enumerate(lines, 1) if line.strip()]
 
 
-def list_arrays(path: Path) -> tuple[Layout, Callable[[str], np.ndarray]]:
+def list_arrays(path: Path, column: str | None) -> tuple[Layout, Callable[[str], np.ndarray]]:
     """An .npz of train_images, train_labels and so on, and a function from a name to its pixels."""
 
     @cache
@@ -83,6 +83,7 @@ def list_arrays(path: Path) -> tuple[Layout, Callable[[str], np.ndarray]]:
         return {split_named(key)[0] or "train": key for key in named}
 
     images, labels, found = keys("images", "image", "x"), keys("labels", "label", "y"), {}
+    advice = ""
     if not images:
         raise InputError(f"{path} has no array such as train_images, only {', '.join(array(''))}")
     for split, key in images.items():
@@ -93,25 +94,25 @@ def list_arrays(path: Path) -> tuple[Layout, Callable[[str], np.ndarray]]:
         if len(given) != shape[0]:
             raise InputError(f"{path}: {key} has {shape[0]} images, but {len(given)} labels")
         given = given.reshape(len(given), given[:1].size)
+        if given.shape[1] > 1 and column in map(str, range(given.shape[1])):
+            given = given[:, [int(str(column))]]
         if given.shape[1] > 1 and (given.sum(axis=1) == 1).all():  # one column for each class
             given = given.argmax(axis=1)[:, None]
         if given.shape[1] > 1:
-            note(f"warning: {path}: {key} has several labels for an image, so none is used")
+            advice = f"{path} gives images several labels. To score one, give --label-column 0"
         found[split] = given[:, 0].tolist() if given.shape[1] == 1 else [UNLABELLED] * shape[0]
     classes = sorted({label for split in found.values() for label in split} - {UNLABELLED})
     number = {label: i for i, label in enumerate(classes)}
     listing: Listing = {}
     for split, key in images.items():
         entries = [(f"{key}/{i}", number.get(y, UNLABELLED)) for i, y in enumerate(found[split])]
-        listing.setdefault({"unlabelled": "train", "eval": "val"}.get(split, split), []).extend(
-            entries
-        )
+        split = {"unlabelled": "train", "eval": "val"}.get(split, split)
+        listing[split] = listing.get(split, []) + entries
 
     def pixels(name: str) -> np.ndarray:
         key, _, row = name.rpartition("/")
         image = array(key)[int(row)]
-        return (
-            image.transpose(1, 2, 0) if image.ndim == 3 and len(image) < image.shape[2] else image
-        )
+        has_bands_first = image.ndim == 3 and len(image) < image.shape[2]
+        return image.transpose(1, 2, 0) if has_bands_first else image
 
-    return Layout("arrays", listing, [str(label) for label in classes]), pixels
+    return Layout("arrays", listing, [str(label) for label in classes], advice=advice), pixels

@@ -88,7 +88,7 @@ def decode(
     paths, labels = zip(*(entry for entries in kept.values() for entry in entries), strict=True)
     family_of = families(report["keys"], report["copies"], [*map(layout.groups.get, paths)])
     each = torch.tensor(labels), np.array(paths, object), torch.tensor(report["keys"]), family_of
-    about = layout.classes, report["scales"], original, layout.is_published
+    about = layout.classes, report["scales"], original, layout.is_published, layout.advice
     images = Images(store, rows := torch.arange(len(store)), *each, *about)
     return {s: images[part] for s, part in zip(kept, rows.split(counts), strict=True) if len(part)}
 

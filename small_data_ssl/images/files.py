@@ -42,3 +42,7 @@ def all_files(folder: Path) -> list[str]:
     """The sorted paths, relative to `folder`, of all files below it."""
     below = [f"{inner.name}/{name}" for inner in subfolders(folder) for name in all_files(inner)]
     return sorted(files_in(folder) + below)
+
+
+def image_files(folder: Path) -> list[str]:
+    return list(filter(is_image, all_files(folder)))

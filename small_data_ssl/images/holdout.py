@@ -84,7 +84,8 @@ def for_pretraining(splits: Splits, by_place: bool = False) -> tuple[Images, Ima
         return train, splits["val"].labelled()
     if by_place:
         return train[~held_out(train, by_place)], train[held_out(train, by_place)]
-    if len(train.labelled()) and not (has_val or has_labels(splits, "test")):
+    is_scored_later = train.advice and not splits.keys() & {"val", "test"}  # one label at a time
+    if is_scored_later or len(train.labelled()) and not (has_val or has_labels(splits, "test")):
         train = train[~held_out(train, by_place)]
     return train, train.labelled()  # the loss never sees these labels
 
@@ -124,7 +125,8 @@ def for_probe(
 def labelled_train(splits: Splits, name: str) -> Images:
     train = splits.get("trainval", splits["train"]).labelled()
     if not len(train):
-        raise InputError(f"{name} has no labels; a probe needs class folders or a label table")
+        usual = f"{name} has no labels; a probe needs class folders or a label table"
+        raise InputError(train.advice or usual)
     if len(train.labels.unique()) == 1:
         only = train.classes[int(train.labels[0])]
         raise InputError(f"{name}: train has only one class, {only}; a probe needs two or more")

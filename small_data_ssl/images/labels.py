@@ -1,16 +1,28 @@
 """What a table says of a source's images: which file a row means, its class and its split."""
 
+import os
 import re
+import shlex
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from itertools import compress
 from pathlib import Path
 
 from small_data_ssl.cli import InputError, note
 from small_data_ssl.images.files import is_image
-from small_data_ssl.images.names import IMAGE_WORDS, split_named, words
+from small_data_ssl.images.names import (
+    IMAGE_WORDS,
+    Conflict,
+    are_numbered,
+    one_spelling,
+    plain,
+    split_named,
+    words,
+)
 from small_data_ssl.tables import read_table
 
-TABLES = (".csv", ".tsv")
+TABLES = (".csv", ".tsv", ".jsonl", ".txt")
+LISTS = re.compile(r"(trainval)? ?(file)? ?(list|labels?|annotations?)?")  # which .txt are tables
 PREDICTIONS = ("file", "label", "confidence")  # what probe.py --predict writes: no true labels
 ID_WORDS = IMAGE_WORDS | {"id", "imageid", "file", "filename", "filepath", "name", "path"}
 LABEL_HEADINGS = re.compile(r"(label|class|category|target)(s|es)?( ?(name|id))?")
@@ -19,64 +31,71 @@ GROUP_HEADINGS = re.compile(r"(patient|subject|case|slide|group)s? ?(id|no|numbe
 YES, NO = {"1", "true", "yes"}, {"0", "false", "no"}
 WHOLE = re.compile(r"0*([0-9]+)(?:[.,]0+)?")
 
+ONE_HOT = "one column for each class"
+
 Column = dict[str, str]  # image -> its cell
 
 
 def key(path: str) -> tuple[str, ...]:
     """What is left of a path after a spreadsheet: no case, no suffix and no leading zeros."""
-    *folders, file = path.casefold().replace("\\", "/").split("/")
+    *folders, file = plain(path).replace("\\", "/").rpartition("./")[2].split("/")
     stem = file.rpartition(".")[0] if is_image(file) else file
     return (*folders, whole[1] if (whole := WHOLE.fullmatch(stem)) else stem)
 
 
-class Finder:
-    """From a cell to the images that it may mean: those with which it shares the longest ending."""
+def is_table(name: str) -> bool:
+    """Most .txt files are something else, so those must be named as train.txt or labels.txt is."""
+    stem, suffix = Path(name).stem, Path(name).suffix.lower()
+    return bool(LISTS.fullmatch(split_named(stem)[1])) if suffix == ".txt" else suffix in TABLES
 
-    def __init__(self, names: Iterable[str]) -> None:
+
+class Finder:
+    """From a cell to the images that it may mean. One of the two paths must end with the other."""
+
+    def __init__(self, names: Iterable[str], home: str) -> None:
         self.by_ending: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        self.by_path: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for name in names:
-            parts = key(name)
+            self.by_path[parts := key(home + name)].append(name)
             for start in range(len(parts)):
                 self.by_ending[parts[start:]].append(name)
 
     def __call__(self, cell: str) -> list[str]:
         parts = key(cell)
-        endings = (parts[start:] for start in range(len(parts)))
-        return next((self.by_ending[end] for end in endings if end in self.by_ending), [])
+        longer = (self.by_path.get(parts[start:]) for start in range(len(parts)))
+        return self.by_ending.get(parts) or next(filter(None, longer), [])
 
 
 class Sheet:
     """One table, with its rows matched to images. `splits` is what the folders say of those."""
 
     def __init__(self, root: Path, name: str, find: Finder, splits: dict[str, str]) -> None:
-        self.name, self.path, self.find, self.folder_splits = name, root / name, find, splits
+        self.name, self.find, self.folder_splits = name, find, splits
+        self.path = Path(os.path.normpath(root / name))
+        self.is_submission = "submission" in self.path.stem.lower()
         self.split = "test" if self.is_submission else split_named(self.path.stem)[0]
         self.has_split_folder = bool(self.split) and self.split in splits.values()
+        self.advice = ""  # for a probe, if its images have several labels
         _, header, numbered = read_table(self.path)
         rows = [[cell.strip() for cell in row] for row in numbered.values()]
-        if any(find(cell) and not ID_WORDS & set(words(cell)[-1:]) for cell in header[:1]):
+        if header and is_data(header[0], find):
             header, rows = [f"column{i + 1}" for i in range(len(header))], [header, *rows]
         self.header = header
         ids = self.id_column(rows)
         self.split_column = self.find_split_column(rows, ids)
-        self.rows: list[tuple[str, list[str]]] = []
-        self.strays = []
-        for row in rows:
-            if image := self.image_of(row[ids], self.split_in(row)):
-                self.rows.append((image, row))
-            else:
-                self.strays.append(row[ids])
         self.others = [i for i, name in enumerate(header) if name and i != ids]
-
-    @property
-    def is_submission(self) -> bool:
-        return "submission" in self.path.stem.lower()
+        pairs = [(self.image_of(row[ids], row), row) for row in rows]
+        self.rows = [(image, row) for image, row in pairs if image]
+        self.images = [image for image, _ in self.rows]
+        if strays := [row[ids] for image, row in pairs if not image]:
+            note(f"{self.path}: {len(strays)} rows have no image, such as '{strays[0]}'")
 
     def id_column(self, rows: list[list[str]]) -> int:
         """The one that names most images. Bare numbers count only under a heading such as `id`."""
         found = []
         for i, heading in enumerate(self.header):
-            cells, is_id = {row[i] for row in rows}, bool(ID_WORDS & set(words(heading)))
+            cells = {row[i] for row in rows}
+            is_id = heading == "column1" or bool(ID_WORDS & set(words(heading)))
             named = [c for c in cells if (is_id or not WHOLE.fullmatch(c)) and self.find(c)]
             if named and (len(named) > 1 or is_id or is_image(named[0])):
                 says_image = bool(IMAGE_WORDS & set(words(heading)))
@@ -91,10 +110,10 @@ class Sheet:
         for i, heading in ((i, heading) for i, heading in enumerate(self.header) if i != ids):
             cells = Counter(row[i].lower() for row in rows if row[i])
             named = {cell: split_named(cell) for cell in cells}
-            plain = {cell: split for cell, (split, rest) in named.items() if split and not rest}
-            is_mostly = 2 * sum(cells[cell] for cell in plain) > cells.total()
+            bare = {cell: split for cell, (split, rest) in named.items() if split and not rest}
+            is_mostly = 2 * sum(cells[cell] for cell in bare) > cells.total()
             if (
-                (is_mostly and {"train"} < {*plain.values()})
+                (is_mostly and {"train"} < {*bare.values()})
                 or (SPLIT_HEADINGS.fullmatch(heading.lower()) and any(s for s, _ in named.values()))
                 or (split_named(heading)[1] == "is" and split_named(heading)[0] and {*cells} & YES)
             ):
@@ -105,100 +124,140 @@ class Sheet:
         if self.split_column is None or not (cell := row[self.split_column].lower()):
             return self.split
         split, rest = split_named(self.header[self.split_column])
-        if rest == "is":
-            other = "test" if split == "train" else "train"
-            return split if cell in YES else other if cell in NO else ""
+        if rest == "is" and cell in YES | NO:
+            return split if cell in YES else "test" if split == "train" else "train"
+        if not split_named(cell)[0]:
+            raise Conflict(f"{self.path}: the split '{cell}' is not train, val or test")
         return split_named(cell)[0]
 
-    def check_splits(self) -> None:
-        for _, row in self.rows:
-            if (i := self.split_column) is not None and row[i] and not self.split_in(row):
-                raise InputError(f"{self.path}: the split '{row[i]}' is not train, val or test")
-
-    def image_of(self, cell: str, split: str) -> str | None:
-        """Of several, that in the table's split, in its folder, or written just as the cell is."""
-        found, folder = self.find(cell), self.name.removesuffix(self.path.name)
+    def image_of(self, cell: str, row: list[str]) -> str | None:
+        """Of several, that in the row's split, by the table, or in a folder that either names."""
+        if not (found := self.find(cell)):
+            return None
+        split, folder = self.split_in(row), self.name.removesuffix(self.path.name)
         own = [name for name in found if self.folder_splits.get(name) == split]
         found = own if own or (self.has_split_folder and split == self.split) else found
-        if not folder.startswith(".."):
-            found = [name for name in found if name.startswith(folder)] or found
+        written = f"/{cell}".replace("\\", "/")
+        clues: list[Callable[[str], bool]] = [
+            lambda name: name.startswith(folder),
+            lambda name: (
+                f"/{name}".endswith(written) or f"/{name}".rpartition(".")[0].endswith(written)
+            ),
+            lambda name: name == folder + cell,
+            lambda name: (
+                (home := Path(name).parent.name) in row or self.path.stem.endswith(f" {home}")
+            ),
+        ]
+        for clue in clues if len(found) > 1 else ():
+            found = [*filter(clue, found)] or found
         if len(found) > 1:
-            written = re.compile(r"(^|/)" + re.escape(cell.replace("\\", "/")) + r"(\.\w+)?$")
-            found = [name for name in found if written.search(name)] or found
-            found = [name for name in found if name == folder + cell] or found
-        if len(found) > 1:
-            raise InputError(f"{self.path}: '{cell}' could be {found[0]} or {found[1]}; give paths")
+            raise Conflict(f"{self.path}: '{cell}' could be {found[0]} or {found[1]}", "folder1")
         return found[0] if found else None
 
     def cells(self, i: int) -> list[str]:
         """1, 1.0 and 1,0 are one class, and NA is none."""
         cells = (re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", row[i]) for _, row in self.rows)
-        return ["" if cell in ("NA", "N/A", "#N/A", "NaN", "nan") else cell for cell in cells]
+        return one_spelling("" if c in ("NA", "N/A", "#N/A", "NaN", "nan") else c for c in cells)
+
+    def under(self, heading: str) -> dict[str, list[str]]:
+        return {
+            self.header[i]: self.cells(i)
+            for i in self.others
+            if plain(self.header[i]) == plain(heading)
+        }
 
     def choices(self) -> dict[str, list[str]]:
         """The columns that could be the label: those named so, or else those whose cells repeat."""
         if self.is_submission or tuple(self.header) == PREDICTIONS:
             return {}
-        columns = {self.header[i]: self.cells(i) for i in self.others if i != self.split_column}
-        splits = [name for name in columns if SPLIT_HEADINGS.fullmatch(name.lower())]
-        columns = {name: cells for name, cells in columns.items() if name not in splits}
+        usable = (i for i in self.others if not SPLIT_HEADINGS.fullmatch(self.header[i].lower()))
+        columns = {self.header[i]: self.cells(i) for i in usable if i != self.split_column}
         if named := {n: c for n, c in columns.items() if is_label_heading(n)}:
-            first = min(
-                named, key=lambda name: "".join(named[name]).isdigit()
-            )  # names, not numbers
+            first = min(named, key=lambda n: "".join(named[n]).isdigit())  # names, not numbers
             is_one = all(agree(named[first], c) and agree(c, named[first]) for c in named.values())
             return {first: named[first]} if is_one else named
-        marks = [[n for n in columns if columns[n][i] != "0"] for i in range(len(self.rows))]
-        is_binary = all(set(cells) <= {"0", "1"} for cells in columns.values())
-        if len(columns) > 1 and is_binary and all(len(marked) <= 1 for marked in marks):
-            return {"one column for each class": ["".join(marked) for marked in marks]}
+        if len(columns) > 1 and all(set(cells) <= {"0", "1"} for cells in columns.values()):
+            rows = zip(*columns.values(), strict=True)
+            return {ONE_HOT: ["\0".join(compress(columns, map(int, row))) for row in rows]}
         found = {n: c for n, c in columns.items() if 1 < len(set(c) - {""}) <= 0.6 * len(c)}
         return {n: c for n, c in found.items() if not is_group_heading(n)} or found
 
     def groups(self, heading: str | None, labels: Column) -> Column:
         """From the column of that heading, or else from one named so that is not the label."""
-        for i in self.others if heading != "none" else ():
-            cells = dict(zip((image for image, _ in self.rows), self.cells(i), strict=True))
-            is_label = all(labels.get(image) == cell for image, cell in cells.items() if cell)
-            if heading and self.header[i].lower() != heading.strip().lower():
-                continue
-            if heading or (is_group_heading(self.header[i]) and not is_label):
-                note(f"{self.path}: each {self.header[i]} stays on one side of a split")
-                return cells
+        for name in [heading] if heading else filter(is_group_heading, self.header):
+            for cells in self.under(name).values() if heading != "none" else ():
+                groups = dict(zip(self.images, cells, strict=True))
+                if heading or any(labels.get(image) != g for image, g in groups.items() if g):
+                    note(f"{self.path}: each {name} stays on one side of a split")
+                    return groups
         return {}
 
     def labels(self, heading: str | None, classes: Collection[str] = ()) -> Column:
-        """From the column of that heading, or that holds those classes, or the only choice."""
-        if heading:
-            wanted = [i for i in self.others if self.header[i].lower() == heading.strip().lower()]
-            choices = {self.header[i]: self.cells(i) for i in wanted if not self.is_submission}
-        else:
-            choices = self.choices()
-        if classes:
-            choices = {name: cells for name, cells in choices.items() if set(cells) & set(classes)}
-        if len(choices) > 1:
-            raise InputError(
-                f"{self.path}: the label could be {' or '.join(choices)}; "
-                "choose with --label-column, which may also be none"
-            )
-        labels: Column = {}
-        for name, cells in choices.items():
-            for (image, _), label in zip(self.rows, cells, strict=True):
-                if label and labels.setdefault(image, label) != label:
-                    raise InputError(
-                        f"{self.path} calls {image} both '{labels[image]}' and '{label}'; "
-                        "keep one row for each image, or give --label-column none"
-                    )
-            note(f"{self.path}: {len(labels)} labels, from {name}")
-        return labels
+        """From the column of that heading, or that holds those classes, or the only choice.
 
-    def contradicts(self, folders: Column, are_numbered: bool) -> str | None:
+        Where images have several labels, the heading `label=ash` asks which of them have ash.
+        """
+        one = ""
+        if heading and "=" in heading and not self.under(heading):
+            heading, _, one = heading.rpartition("=")
+        choices = self.under(heading) if heading and not self.is_submission else self.choices()
+        if known := {*map(plain, classes)}:
+            choices = {
+                name: cells for name, cells in choices.items() if known & {*map(plain, cells)}
+            }
+        if len(choices) > 1:
+            raise Conflict(
+                f"{self.path}: the label could be {' or '.join(choices)}", *choices, "none"
+            )
+        found: dict[str, set[str]] = defaultdict(set)
+        for name, cells in choices.items():
+            between = separator(set(cells))
+            for image, cell in zip(self.images, cells, strict=True):
+                found[image].update(filter(None, re.split(between, cell)))
+            if one:
+                return {
+                    i: one if plain(one) in map(plain, x) else f"not {one}"
+                    for i, x in found.items()
+                }
+            if several := [image for image in found if len(found[image]) > 1]:
+                first, second, *_ = sorted(found[several[0]])
+                flag = shlex.quote(first if name == ONE_HOT else f"{name}={first}")
+                self.advice = (
+                    f"{self.path} gives {len(several)} images several labels, as {several[0]} "
+                    f"has both '{first}' and '{second}'. To score one, give --label-column {flag}"
+                )
+                return {}
+            note(f"{self.path}: {sum(map(len, found.values()))} labels, from {name}")
+        return {image: label for image, labels in found.items() for label in labels}
+
+    def contradicts(self, folders: Column) -> str | None:
         """A likely label that cuts across the class folders, if no column bears those out."""
-        own = [folders.get(image, "") for image, _ in self.rows]
+        own, classes = [folders[image] for image in self.images], set(folders.values())
+        if len(set(own)) == 1:  # it divides one folder, which may be the whole set
+            is_all = len(set(self.images)) > 0.8 * len(folders) or are_numbered(classes)
+            dividing = (name for name, cells in self.choices().items() if len(set(cells)) > 1)
+            return next((name for name in dividing if is_all and len(classes) > 1), None)
         if any(agree(own, self.cells(i)) and agree(self.cells(i), own) for i in self.others):
             return None
         across = (n for n, c in self.choices().items() if not agree(own, c) and not agree(c, own))
-        return next((name for name in across if are_numbered or is_label_heading(name)), None)
+        return next(
+            (name for name in across if are_numbered(classes) or is_label_heading(name)), None
+        )
+
+
+def is_data(cell: str, find: Finder) -> bool:
+    """Whether a table's first cell is no heading."""
+    return is_image(cell) or (bool(find(cell)) and not ID_WORDS & set(words(cell)[-1:]))
+
+
+def separator(cells: set[str]) -> str:
+    """What parts a cell's labels. "ash,elm" is two if those recur; "tench, Tinca tinca" is one."""
+    counts = Counter(part for cell in cells for part in set(re.split(" *[,;|] *", cell)))
+    for between, known in (" *[,;|] *", {p for p in counts if counts[p] > 1}), (" ", cells):
+        lists = [parts for cell in cells if len(parts := re.split(between, cell)) > 1]
+        if 2 * sum(known.issuperset(parts) for parts in lists) > len(lists):
+            return between
+    return "\0"
 
 
 def is_label_heading(heading: str) -> bool:

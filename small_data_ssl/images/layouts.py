@@ -2,16 +2,23 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import permutations
 from pathlib import Path
 
 from small_data_ssl.cli import InputError, note
 from small_data_ssl.images.files import all_files, files_in, is_image, subfolders
-from small_data_ssl.images.labels import TABLES, Column, Finder, Sheet
+from small_data_ssl.images.labels import Column, Finder, Sheet, is_table
 from small_data_ssl.images.masks import find_masks
-from small_data_ssl.images.names import Folder, are_numbered, folder_classes, folder_splits
+from small_data_ssl.images.names import (
+    Conflict,
+    Folder,
+    folder_classes,
+    folder_splits,
+    one_spelling,
+)
 from small_data_ssl.images.store import AS_IS, UNLABELLED, Reading
 from small_data_ssl.tables import read_table
 
@@ -29,6 +36,7 @@ class Layout:
     left_out: dict[str, list[str]] = field(default_factory=dict)  # what they are -> files
     groups: Column = field(default_factory=dict)  # image -> its patient, slide or the like
     is_published: bool = False
+    advice: str = ""  # for a probe, if images have several labels
 
 
 def unwrap(folder: Path) -> Path:
@@ -44,46 +52,23 @@ def is_vtab_task(folder: Path) -> bool:
     return any((folder / f"{name}.txt").exists() for name in ("train800", "train800val200"))
 
 
-def image_files(folder: Path, quiet: bool = False) -> list[str]:
-    """The sorted paths, relative to `folder`, of all images below it."""
-    files = all_files(folder)
-    if not quiet and (others := [name for name in files if not is_image(name)]):
-        note(f"{folder}: ignoring {len(others)} files with no image suffix, such as {others[0]}")
-    return list(filter(is_image, files))
-
-
 def list_folder(
     root: Path, how: Reading = AS_IS, table: str | None = None, above: Sequence[str] = ()
 ) -> Layout:
     """`table` is one that was given as the source, and the files `above` lie in wrappers."""
-    column = how.label_column
-    files = [*above, *all_files(root)]
+    column, files = how.label_column, [*above, *all_files(root)]
     images = [name for name in files if is_image(name)]
     masks = find_masks(root, images)
     images = [name for name in images if name not in masks] + named_outside(root, table)
     parent = {name: tuple(name.split("/")[:-1]) for name in images}
     places = folder_splits(set(parent.values()))
     splits = {name: places[parent[name]][0] for name in images}
-    has_train_folder = "train" in splits.values()
-
-    sheets = read_sheets(root, files, splits, table, is_needed=bool(column))
-    for sheet in sorted(sheets, key=lambda sheet: sheet.is_submission):
-        sheet.check_splits()
-        for image, row in sheet.rows:
-            if splits[image] == "" or (splits[image] == "train" and not sheet.is_submission):
-                splits[image] = sheet.split_in(row) or splits[image]
-    listed = {image for sheet in sheets if sheet.name == table for image, _ in sheet.rows}
-    is_strict = bool(table) or has_train_folder
-    evaluation = "test" if "val" in splits.values() else "val"
-    for name, split in splits.items():
-        if table and split in ("", "train") and name not in listed:
-            splits[name] = ""
-        elif split == "eval" or (not split and (name in listed or not is_strict)):
-            splits[name] = evaluation if split else "train"
-
+    sheets = read_sheets(root, files, splits, table, column)
+    splits = find_splits(root, splits, sheets, table)
     folders = {name: places[parent[name]][1] for name in images if splits[name]}
     labels, kind = find_labels(root, splits, folders, sheets, column, table)
     layout = arrange(root, kind, splits, labels)
+    layout.advice = max((sheet.advice for sheet in sheets), default="")
     layout.groups = {k: v for s in sheets for k, v in s.groups(how.group_column, labels).items()}
     if how.group_column not in (None, "none") and not layout.groups:
         raise InputError(f"{root} has no table with groups under '{how.group_column}'")
@@ -111,76 +96,102 @@ def named_outside(root: Path, table: str | None) -> list[str]:
 
 
 def read_sheets(
-    root: Path, files: list[str], splits: dict[str, str], table: str | None, is_needed: bool
+    root: Path, files: list[str], splits: dict[str, str], table: str | None, column: str | None
 ) -> list[Sheet]:
-    """The tables that name these images. One that does not is passed over, and the cause said."""
+    """The tables that name these images. One that names none is passed over, and the cause said."""
     stems = {name.rpartition(".")[0].rpartition("/")[2] for name in splits}
-    names = [name for name in files if name.lower().endswith(TABLES) or name == table]
-    names = [name for name in names if Path(name).stem not in stems or name == table]
-    find, sheets, errors = Finder(splits if names else ()), [], []
+    names = [n for n in files if n == table or (is_table(n) and Path(n).stem not in stems)]
+    home = f"{root.name}/" if any(name.startswith("../") for name in names) else ""
+    find, sheets, causes = Finder(splits if names else (), home), [], []
+    is_settled = table or re.fullmatch("none|folder[1-9]", column or "")
     for name in names:
         try:
             sheets.append(Sheet(root, name, find, splits))
         except InputError as error:
-            if name == table:
+            if name == table or (isinstance(error, Conflict) and not is_settled):
                 raise
-            errors.append(error)
-    if errors and is_needed and not sheets:
-        raise errors[0]
-    for cause in errors[:3]:
+            causes.append(error)
+    if causes and column and not (sheets or is_settled):
+        raise causes[0]
+    for cause in causes[:3]:
         note(f"warning: not using a table: {cause}")
-    for sheet in (sheet for sheet in sheets if sheet.strays):
-        note(f"{sheet.path}: {len(sheet.strays)} rows have no image, such as '{sheet.strays[0]}'")
     return sheets
+
+
+def find_splits(root: Path, by_folder: Column, sheets: list[Sheet], table: str | None) -> Column:
+    """Each image's split, or '' if it is left out. What anything holds out is never trained on."""
+    splits, named = dict(by_folder), [sheet for sheet in sheets if sheet.split]
+    for sheet, other in permutations(named, 2):  # a test.csv of every image is no split
+        if other.split not in ("", sheet.split) and set(sheet.images) > set(other.images):
+            sheet.split = ""
+    for sheet in sorted(sheets, key=lambda sheet: sheet.is_submission):
+        for image, row in sheet.rows:
+            if splits[image] == "" or (splits[image] == "train" and not sheet.is_submission):
+                splits[image] = sheet.split_in(row) or splits[image]
+    listed = {image for sheet in sheets if sheet.name == table for image in sheet.images}
+    has_list = any(s.split == "train" and s.name.endswith(".txt") for s in sheets)
+    is_strict = bool(table) or has_list or "train" in by_folder.values()
+    sizes = Counter(splits.values())
+    if not (is_strict or sizes["train"]) and 0 < 10 * sizes[""] < len(splits):
+        raise Conflict(
+            f"the splits of {root} leave {sizes['']} of {len(splits)} images to train on"
+        )
+    for name, split in splits.items():
+        if table and split in ("", "train") and name not in listed:
+            splits[name] = ""
+        elif split == "eval":
+            splits[name] = "test" if sizes["val"] else "val"
+        elif not split and (name in listed or not is_strict):
+            splits[name] = "train"
+    return splits
 
 
 def find_labels(
     root: Path,
-    splits: dict[str, str],
+    splits: Column,
     folders: dict[str, Folder],
     sheets: list[Sheet],
     column: str | None,
     table: str | None,
 ) -> tuple[Column, str]:
     """Each image's class, and the layout's name. Class folders come before tables."""
-    if column == "none":
-        return {}, "images without labels"
     labels: Column = {}
     level = re.fullmatch("folder([1-9])", column or "")
-    if level or not (table or (column and sheets)):
+    if level or not (table or column == "none" or (column and sheets)):
         by_split = defaultdict(set)
         for name, folder in folders.items():
             by_split[splits[name]].add(folder)
         found = folder_classes(root, by_split, int(level[1]) if level else None)
         labels = {n: found[splits[n], f] for n, f in folders.items() if (splits[n], f) in found}
-    if column and not (labels or sheets) or level and not labels:
-        raise InputError(f"{root} has no table or folders for --label-column {column}")
-    if column and not (level or sheets):
-        note(f"warning: {root} has no table, so --label-column is not used")
     classes, kind = set(labels.values()), "class folders" if labels else "images without labels"
-    sheets = [sheet for sheet in sheets if not level and table in (None, sheet.name)]
+    sheets = [s for s in sheets if not level and column != "none" and table in (None, s.name)]
     for sheet in sheets:
-        if classes and all(image in labels for image, _ in sheet.rows):
-            if rival := sheet.contradicts(labels, are_numbered(classes)):
-                raise InputError(
-                    f"the classes of {root} could be its folders or a column of {sheet.name}; "
-                    f"choose with --label-column folder1 or --label-column {rival}"
-                )
+        if sheet.images and not any(map(splits.get, sheet.images)) and sheet.choices():
+            what = f"{sheet.images[0]} and others, which lie outside the splits of {root}"
+            raise InputError(f"{sheet.path} labels {what}. Give --data that table, or one folder")
+        if classes and all(image in labels for image in sheet.images):
+            if rival := sheet.contradicts(labels):
+                what = f"the classes of {root} could be its folders or a column of {sheet.name}"
+                raise Conflict(what, "folder1", rival)
             note(f"{sheet.path}: the folders give the classes; --label-column would take a column")
         elif more := sheet.labels(column, classes):
-            for image in (image for image in more if labels.get(image, more[image]) != more[image]):
-                if not classes:
-                    raise InputError(f"{sheet.path} and another table disagree about {image}")
-            labels, kind = (
-                more | labels,
-                "class folders and a table" if classes else "a label table",
-            )
-        else:
-            note(f"{sheet.path}: it gives no labels; its columns are {', '.join(sheet.header)}")
-    if column and sheets and not labels:
-        has = ", ".join(sheets[0].header)
-        raise InputError(f"{sheets[0].path} has no labels under '{column}'; its columns are {has}")
-    listed = {image for sheet in sheets for image, _ in sheet.rows}
+            for image in (i for i in more if not classes and labels.get(i, more[i]) != more[i]):
+                raise Conflict(f"{sheet.path} and another table disagree about {image}")
+            labels, kind = more | labels, "class folders and " * bool(classes) + "a label table"
+        elif sheet.others:
+            note(sheet.advice or f"{sheet.path} gives no labels under {', '.join(sheet.header)}")
+    if column not in (None, "none") and not (labels or any(sheet.advice for sheet in sheets)):
+        has = f"; its columns are {', '.join(sheets[0].header)}" if sheets else ""
+        raise InputError(f"{root} has no labels under '{column}'{has}")
+    if column not in (None, "none") and not (level or sheets):
+        note(f"warning: {root} has no table, so --label-column is not used")
+    sizes = Counter(label for name, label in labels.items() if splits[name] == "train")
+    if len(top := sizes.most_common(2)) > 1 and classes and not level:
+        (large, many), (small, few) = top
+        if few < 5 and many >= 20 * few:
+            what = f"{large}/ has {many} images and {small}/ only {few}"
+            raise Conflict(f"the folders of {root} look like no classes: {what}", "folder1", "none")
+    listed = {image for sheet in sheets for image in sheet.images}
     if sheets and (rowless := [name for name in folders if name not in listed]):
         note(f"{root}: {len(rowless)} images have no row, such as {rowless[0]}")
     return labels, kind
@@ -188,7 +199,9 @@ def find_labels(
 
 def arrange(root: Path, kind: str, splits: dict[str, str], labels: Column) -> Layout:
     """Classes are numbered in sorted order. unlabeled/ follows the training images."""
-    labels = {name: c for name, c in labels.items() if splits[name] not in ("", "unlabelled")}
+    names = [name for name in labels if splits[name] not in ("", "unlabelled")]
+    names.sort(key=lambda name: splits[name] != "train")  # so that its spellings are kept
+    labels = dict(zip(names, one_spelling(labels[name] for name in names), strict=True))
     classes = sorted(set(labels.values()))
     if "folders" not in kind and all(name.isdecimal() for name in classes):
         classes.sort(key=int)

@@ -1,7 +1,7 @@
 """Telling masks and other annotations from the images that they describe."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -24,15 +24,23 @@ def find_masks(root: Path, names: list[str]) -> set[str]:
     for name, stem in stems.items():
         ending = ENDING.search(stem)
         groups[signs[name.rpartition("/")[0]] or (f"*{ending[1]}" if ending else "")].append(name)
-    images = {stems[name] for name in groups.pop("", [])}
-    masks: set[str] = set()
+    unsigned = groups.pop("", [])
+    images, masks = {stems[name] for name in unsigned}, flat_twins(root, unsigned)
     for sign, group in groups.items():
         is_paired = sum(ENDING.sub("", stems[name]) in images for name in group) > len(group) / 2
         is_plain = sign[0] == "*" or (sign != "mask" and re.fullmatch(MASK, split_named(sign)[1]))
-        sample = [root / name for name in group[:: 1 + len(group) // 5]]
-        if (is_paired and is_plain) or (images and not is_negated and all(map(is_flat, sample))):
+        if (is_paired and is_plain) or (images and not is_negated and are_flat(root, group)):
             masks.update(group)
     return masks
+
+
+def flat_twins(root: Path, names: list[str]) -> set[str]:
+    """x.png beside x.jpg, where the files of one suffix look like masks and the others do not."""
+    counts, twins = Counter(name.rpartition(".")[0] for name in names), defaultdict(list)
+    for name in (name for name in names if counts[name.rpartition(".")[0]] > 1):
+        twins[name.rpartition(".")[2].lower()].append(name)
+    flat = [group for group in twins.values() if are_flat(root, group)]
+    return {name for group in flat for name in group if len(flat) < len(twins)}
 
 
 def sign_in(folder: str) -> str:
@@ -42,11 +50,14 @@ def sign_in(folder: str) -> str:
     return next((part for part in named if not re.match("seg .", part)), "")  # seg_train is images
 
 
-def is_flat(path: Path) -> bool:
-    """A few shades cover nine tenths of a mask, and its background is about black."""
+def are_flat(root: Path, names: list[str]) -> bool:
+    """By a sample. A few shades cover nine tenths of a mask, and its background is about black."""
     try:
-        with Image.open(path) as image:
-            grey = np.asarray(image.convert("L"))
+        greys = [
+            np.asarray(Image.open(root / n).convert("L")) for n in names[:: 1 + len(names) // 5]
+        ]
     except Exception:  # decoding will report it
         return False
-    return bool(np.sort(np.bincount(grey.ravel()))[-12:].sum() > 0.9 * grey.size and grey.min() < 9)
+    return all(
+        np.sort(np.bincount(x.ravel()))[-12:].sum() > 0.9 * x.size and x.min() < 9 for x in greys
+    )

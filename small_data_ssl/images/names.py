@@ -1,8 +1,10 @@
 """What names say: the words in them, and which folders are splits and which are classes."""
 
 import re
-from collections import defaultdict
-from collections.abc import Collection
+import shlex
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from small_data_ssl.cli import InputError
@@ -16,6 +18,26 @@ SPLIT_FOLDERS |= dict.fromkeys(("eval", "evaluation"), "eval")  # val, or test i
 SPLIT_FOLDERS |= dict.fromkeys(("unlabeled", "unlabelled", "unsupervised"), "unlabelled")
 IMAGE_WORDS = {"image", "images", "img", "imgs"}
 FILLER = IMAGE_WORDS | {"set", "data", "dataset", "split", "labeled", "labelled", "v"}
+
+
+class Conflict(InputError):
+    """The files give evidence for two readings. We never pick one, but say what would settle it."""
+
+    def __init__(self, what: str, *columns: str) -> None:
+        flags = f"--label-column {' or '.join(map(shlex.quote, columns))}; or give " * bool(columns)
+        table = "--data a table with lines such as 'file,label,split' and 'a/1.png,cat,train'"
+        super().__init__(f"{what}. Give {flags}{table}")
+
+
+def plain(name: str) -> str:
+    """As people mean it, whatever its case, its spaces and the way its accents are stored."""
+    return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
+
+
+def one_spelling(labels: Iterable[str]) -> list[str]:
+    """Each label as it was first written. The letters A and a stay two classes."""
+    first: dict[str, str] = {}
+    return [first.setdefault(plain(label) if label[1:] else label, label) for label in labels]
 
 
 def words(name: str) -> list[str]:
@@ -74,6 +96,11 @@ def splits_among(has_folders: dict[str, bool], alone: bool) -> dict[str, tuple[s
         )  # train2/ beside train/
         if (partners or (alone and not could_be_class)) and not is_spare:
             found[name] = split, rest
+    # Train Data/ and Final Test/ share no word. But toy_train/ and test_tube/ may be classes.
+    loose = {name: n for name, n in named.items() if n[0] and (has_folders[name] or not n[1])}
+    kinds = {split for split, _ in (named.values() if len(named) == 2 else loose.values())} - {""}
+    if len(found) < 2 and {"train"} < kinds and 2 * len(loose) >= len(named):
+        return found | {name: n for name, n in named.items() if n[0]}
     return found
 
 
@@ -111,7 +138,6 @@ def folder_classes(
     if not classes and depth:  # one folder is no labelling, unless another split shows it to be
         others = [names_at(f, class_depth(f)) for split, f in folders.items() if split != "train"]
         classes = {n for n in names_at(train, depth - 1) if any(n in other for other in others)}
-    spelling = {name.casefold(): name for name in classes}
     found = {}
     for split in folders.keys() - {"unlabelled"} if classes else ():
         at = (
@@ -119,26 +145,15 @@ def folder_classes(
         )
         if level and not names_at(folders[split], at) & classes or level and split == "train":
             at += level - 1
-        for folder in (folder for folder in folders[split] if len(folder) > at):
-            name = folder[at]
-            found[split, folder] = name if name in classes else spelling.get(name.casefold(), name)
+        found |= {(split, folder): folder[at] for folder in folders[split] if len(folder) > at}
     return found
 
 
 def refuse_repeated_classes(root: Path, folders: Collection[Folder], depth: int) -> None:
     """site_a/cat and site_b/cat: either level could be the classes."""
-    inner: dict[str, set[str]] = defaultdict(set)
-    for folder in (folder for folder in folders if len(folder) > depth):
-        inner[folder[depth]].update(folder[depth + 1 : depth + 2])
-    names = sorted(name for name in inner if len(inner[name]) > 1)
-    if len(names) < 2 or len(names) <= len(inner) / 2:
-        return
-    shared = sorted(
-        n for n in inner[names[0]] if sum(n in inner[o] for o in names) > len(names) / 2
-    )
-    if len(shared) > 1 and any(words(name) for name in shared) or shared[:2] == ["0", "1"]:
-        raise InputError(
-            f"{root} holds {len(names)} sets, such as {names[0]}/ and {names[1]}/, of the same "
-            f"{len(shared)} classes: {', '.join(shared[:5])}. Give one set as --data, or for all "
-            "of them --label-column folder2. If the sets are the classes, give folder1"
-        )
+    sets, pairs = sorted(names_at(folders, depth)), {f[depth : depth + 2] for f in folders}
+    counts = Counter(inner for pair in pairs for inner in pair[1:])
+    shared = sorted(name for name, count in counts.items() if count > max(1, len(sets) / 2))
+    if len(shared) > 1 and any(map(words, shared)) or shared[:2] == ["0", "1"]:
+        what = f"{root} holds {len(sets)} sets, such as {sets[0]}/ and {sets[1]}/, of the same"
+        raise Conflict(f"{what} {len(shared)} classes, such as {shared[0]}", "folder2", "folder1")

@@ -17,10 +17,10 @@ from small_data_ssl.images import bundles, holdout
 from small_data_ssl.images.archives import DOWNLOADS, download, unzip
 from small_data_ssl.images.bundles import vtab_tasks
 from small_data_ssl.images.cache import decode, load_files, stamp
-from small_data_ssl.images.files import DECODED, UNZIPPED, files_in
+from small_data_ssl.images.files import DECODED, UNZIPPED, all_files, files_in, is_image
 from small_data_ssl.images.holdout import Splits
 from small_data_ssl.images.labels import TABLES
-from small_data_ssl.images.layouts import CIFAR_CLASSES, Layout, image_files, list_folder, unwrap
+from small_data_ssl.images.layouts import CIFAR_CLASSES, Layout, list_folder, unwrap
 from small_data_ssl.images.shapes import draw_shapes
 from small_data_ssl.images.store import AS_IS, UNLABELLED, Images, Reading, halves
 
@@ -70,7 +70,9 @@ def for_prediction(
     """The source's labelled training images, and every image below a folder of any layout."""
 
     def everything(root: Path) -> Layout:
-        return Layout("images to label", {"new": [(n, UNLABELLED) for n in image_files(root)]})
+        others = {"files that are no images": [n for n in all_files(root) if not is_image(n)]}
+        listing = {"new": [(name, UNLABELLED) for name in all_files(root) if is_image(name)]}
+        return Layout("images to label", listing, left_out=others)
 
     if not folder.is_dir():
         raise InputError(f"--predict takes a folder of images, which {folder} is not")
@@ -124,12 +126,12 @@ def as_given(source: str, cache: Path) -> Path:
         raise InputError(f"{source} does not exist, nor is it {', '.join(NAMED)}")
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{source} is a workbook; save its table as CSV UTF-8")
-    is_open = path.is_dir() or path.suffix.lower() in (*TABLES, ".txt", ".npz")
+    is_open = path.is_dir() or path.suffix.lower() in (*TABLES, ".npz")
     return Path(os.path.abspath(path if is_open else unzip(path, cache / UNZIPPED)))
 
 
 def load_arrays(path: Path, size: int, cache: Path, how: Reading) -> Splits:
-    return decode(path, stamp(path), *bundles.list_arrays(path), size, cache, how)
+    return decode(path, stamp(path), *bundles.list_arrays(path, how.label_column), size, cache, how)
 
 
 def load_cifar10(size: int, cache: Path) -> Splits:

@@ -42,6 +42,7 @@ class Images:
     scales: dict[str, Any] = field(default_factory=dict)  # how deep images became bytes
     original: Any = None  # a name -> its RGB image, at the size that it came in
     is_published: bool = False  # of the papers' own sets, whose splits stay as they are
+    advice: str = ""  # if images have several labels: how a probe can score one
 
     def __len__(self) -> int:
         return len(self.labels)

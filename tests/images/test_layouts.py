@@ -129,10 +129,12 @@ def test_one_training_class_pretrains_whole_and_the_probe_says_why_it_cannot():
         next(for_probe("set", 8, "cache"))
 
 
-def test_lists_beside_class_folders_are_left_out_and_a_table_gives_the_split(capsys):
+def test_lists_or_a_table_give_the_split_of_class_folders():
     write("images/{c}/{u}.png", "images/{c}/{u}.png")
     table("meta/train.txt", *rows("{c}/{u}"))
-    assert read() == {"train": {"cat": 4, "dog": 4}} and "(meta/)" in capsys.readouterr().err
+    table("meta/test.txt", *rows("{c}/{u}", 1))
+    assert read() == {"train": BOTH, "test": BOTH}
+    shutil.rmtree("set/meta")
     table("meta/split.csv", "image,split", *rows("{c}/{u},train"), *rows("{c}/{u},test", 1))
     assert read() == {"train": BOTH, "test": BOTH}
 
@@ -142,7 +144,7 @@ def test_a_table_with_two_likely_labels_asks_which(capsys):
     table(
         "meta.csv", "case,image_id,dx,site", *rows("c{u},{u},{c},arm"), *rows("c{u},{u},{c},leg", 1)
     )
-    with pytest.raises(InputError, match="dx or site; choose with --label-column"):
+    with pytest.raises(InputError, match="--label-column dx or site or none"):
         load("set")
     assert read(label_column="DX") == {"train": {"cat": 4, "dog": 4}}
     assert read(label_column="none") == {"train": {"": 8}}
@@ -155,7 +157,7 @@ def test_class_folders_come_before_a_table_unless_it_cuts_across_them():
     table("meta.csv", "file,label,site", *rows("{i}.png,{dog},x"))
     assert read() == {"train": BOTH}
     table("meta.csv", "file,label", "0.png,a", "1.png,a", "2.png,b", "3.png,b")
-    with pytest.raises(InputError, match="--label-column folder1 or --label-column label"):
+    with pytest.raises(InputError, match="--label-column folder1 or label"):
         load("set")
 
 
@@ -224,10 +226,9 @@ def test_rows_with_no_image_and_images_with_no_row_are_counted(capsys):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (b"file,label\na/0.png,caf\xe9", "not UTF-8"),
+        (b"file,label\na/0.png,caf\x81\x8d\x00", "not text"),
         (b"file,label\nx.png,cat", "names an image"),
         (b"file,label\n0.png,cat", "could be a/0.png or b/0.png"),
-        (b"file,label\na/0.png,cat\na/0.png,dog", "both 'cat' and 'dog'"),
     ],
 )
 def test_a_table_that_cannot_be_read_names_the_cause(text, cause):

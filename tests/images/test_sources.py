@@ -117,7 +117,6 @@ def test_label_lists_as_people_save_them():
     ("text", "cause"),
     [
         (b"test/0.png 0\n\ntest/1.png cat", "test.txt, line 3"),
-        (b"caf\xe9.png 0", "not UTF-8"),
         (b"", "lists no images"),
         (b"gone.png 0", "none of the test images"),
     ],
