@@ -179,13 +179,16 @@ def main(cfg: Config) -> common.Trained:
 def diagnose(model: Model, view: Tensor, contexts: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """The thesis' two questions about the predictor, asked of one mean vector for each image."""
     tokens = model.encoder.tokens(view, keep=contexts[:, 0])
-    outputs = tokens, model.predictor(tokens, contexts[:, 0], targets), model.answers(view, targets)
-    context, predicted, target = (x.flatten(1, -2).mean(dim=1).cpu().double() for x in outputs)
-    x, p, y = (z - z.mean(dim=0) for z in (context, predicted, target))
+    predicted, answers = (
+        model.predictor(tokens, contexts[:, 0], targets),
+        model.answers(view, targets),
+    )
+    means = (z.flatten(1, -2).mean(dim=1).cpu().double() for z in (tokens, predicted, answers))
+    x, p, y = (z - z.mean(dim=0) for z in means)
     ridge = x @ torch.linalg.solve(x.T @ x + torch.eye(x.shape[1]), x.T @ y)
     return {
-        # Does it beat a linear map from the context? If so, this is positive.
-        "ridge_gap": F.mse_loss(ridge, y) - F.mse_loss(predicted, target),
+        # Is its own error, on the tokens, under a linear map's on the means? Then this is positive.
+        "ridge_gap": F.mse_loss(ridge, y) - F.mse_loss(predicted, answers).cpu(),
         # Do its predictions have the targets' geometry? Linear CKA runs from 0 to 1.
         "cka": (p.T @ y).square().sum() / ((p.T @ p).norm() * (y.T @ y).norm()),
     }

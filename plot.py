@@ -1,8 +1,8 @@
 """Draw a figure from probe tables and run folders, or a picture from a checkpoint.
 
-    python plot.py curves runs/curves/probe.csv --out curves.png
+    python plot.py curves results/laptop/probe.csv --series moco:MoCo mae:MAE --out curves.pdf
     python plot.py log runs/barlow_n4000_seed43
-    python plot.py views runs/barlow_n4000_seed43/final.pt
+    python plot.py neighbours results/laptop/weights/moco.pt --data my_photos
 
 A line is the mean over seeds, and its band runs from the lowest seed to the highest. Hollow
 diamonds and dotted levels are the papers' published values. A table of the same is printed.
@@ -12,21 +12,23 @@ A probe's score is that of its last epoch, but for its best beside a paper's, wh
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
 
 import common
-from small_data_ssl import augment, cli, run_folder, scripts
+from small_data_ssl import augment, baselines, cli, run_folder, scripts
 from small_data_ssl.cli import InputError, flag, note, positional
 from small_data_ssl.disk import atomic
-from small_data_ssl.figures import charts
-from small_data_ssl.figures.curves import FIGURES
+from small_data_ssl.figures import charts, curves, thesis
 from small_data_ssl.figures.results import Results
 from small_data_ssl.figures.verdict import verdict
-from small_data_ssl.images.store import Images
+from small_data_ssl.images import sources
+from small_data_ssl.images.store import Images, Reading
+from small_data_ssl.pretrained import TIMM
 
 SHOWN = 8  # images across a picture
 
@@ -34,21 +36,39 @@ SHOWN = 8  # images across a picture
 @dataclass
 class Subject:
     method: str
-    model: Any
-    encoder: common.Encoder  # the evaluated one
-    images: Images  # that the run trained on
+    model: Any  # the script's, for the pictures that need more than the encoder
+    encoder: Any  # the evaluated one
+    images: Images  # the queries come first
+    queries: int = SHOWN
 
     @property
-    def first(self) -> Tensor:
-        return self.images[torch.arange(min(SHOWN, len(self.images)))].pixels / 255
+    def first(self) -> Images:
+        return self.images[torch.arange(min(self.queries, len(self.images)))]
 
-    def vit(self, why: str) -> common.ViT:
-        if not isinstance(self.encoder, common.ViT):
-            raise InputError(f"{why} needs a ViT, and this encoder is a {self.encoder.arch}")
-        return self.encoder
+    def for_encoder(self, images: Images) -> Images:
+        is_timm = isinstance(encoder := self.encoder, baselines.Pretrained)
+        return images.reread(encoder.transform, encoder.image_size) if is_timm else images
+
+    def untrained(self) -> Any:
+        if isinstance(encoder := self.encoder, baselines.Pretrained):
+            return baselines.Pretrained(self.method, trained=False)
+        shape = common.Config(arch=encoder.arch, image_size=encoder.image_size)
+        shape.patch_size = vars(encoder).get("patch_size")
+        twin = common.encoder(shape, pool=encoder.pool, cls_token=encoder.cls_token is not None)
+        return (
+            common.fitted(twin, self.images, "fp32") if isinstance(twin, common.ConvNet) else twin
+        )
 
 
-Picture = tuple[str, dict[str, Tensor]]  # a caption, and each row's name and images (B, 3, S, S)
+class Picture(NamedTuple):
+    caption: str
+    rows: dict[str, Tensor]  # images (B, 3, S, S), or maps (B, 1, S, S)
+    names: dict[str, list[str]] = {}  # of some rows' images
+
+
+def sharp(images: Images) -> Tensor:
+    """For the eye, from the files: an encoder may get far fewer pixels."""
+    return images.reread(lambda image: pil_to_tensor(image.resize((128, 128))), 128).pixels / 255
 
 
 def denormalize(images: Tensor) -> Tensor:
@@ -63,8 +83,8 @@ def spread(values: Tensor, size: int) -> Tensor:
 
 
 def views(subject: Subject) -> Picture:
-    """Whatever Model.views returns: views, indices of patches, or booleans for masked patches."""
-    images = subject.first
+    """what a training step makes of an image: its views, and its masks"""
+    images = subject.first.pixels / 255
     count, size, rows = len(images), images.shape[-1], {"image": images}
     seen: list[Tensor] = []
     masks: list[Tensor] = []
@@ -74,7 +94,7 @@ def views(subject: Subject) -> Picture:
         elif x.dtype == torch.bool:
             masks += (~x).view(-1, count, x.shape[-1]).unbind()
         else:
-            patches = torch.zeros(count, subject.vit("a mask").grid ** 2)
+            patches = torch.zeros(count, subject.encoder.grid**2)
             masks += [patches.scatter(1, i, 1) for i in x.view(count, -1, x.shape[-1]).unbind(1)]
     rows |= {f"view {i}": view for i, view in enumerate(seen, start=1)}
     for i, mask in enumerate(masks):
@@ -82,19 +102,20 @@ def views(subject: Subject) -> Picture:
             "student sees" if len(seen) > 1 else "to predict" if i else "encoder sees"
         ) + " " * i
         rows[name] = torch.where(spread(mask, size) > 0, seen[i if len(seen) > 1 else 0], 0.5)
-    return f"{subject.method}: what one step makes of an image", rows
+    return Picture(f"{subject.method}: what one step makes of an image", rows)
 
 
 def reconstructions(subject: Subject) -> Picture:
+    """what MAE paints into the hidden patches, beside their means alone"""
     model = subject.model
     if not hasattr(model, "decoder"):
         raise InputError(f"reconstructions are MAE's, and {subject.method} has no decoder")
-    view, visible, hidden = model.views(subject.first)
+    view, visible, hidden = model.views(subject.first.pixels / 255)
     size, p, caption = view.shape[-1], model.encoder.patch_size, "MAE's reconstructions"
     painted = model.decoder(model.encoder.tokens(view, keep=visible), visible, hidden)
     patches = common.patchify(view, p)
+    variance, mean = torch.var_mean(common.take(patches, hidden), dim=2, keepdim=True)
     if model.cfg.normalize_targets:
-        variance, mean = torch.var_mean(common.take(patches, hidden), dim=2, keepdim=True)
         painted = painted * (variance + 1e-6).sqrt() + mean
         caption += ". Each patch's mean and spread come from the original, not from the model"
 
@@ -103,41 +124,67 @@ def reconstructions(subject: Subject) -> Picture:
         return denormalize(F.fold(mixed.mT, size, p, stride=p))
 
     rows = {"view": denormalize(view), "encoder sees": with_hidden(torch.zeros_like(painted))}
-    return caption, rows | {"painted in": with_hidden(painted)}
+    rows["patch means alone"] = with_hidden(mean.expand_as(painted))  # no model is needed for it
+    return Picture(caption, rows | {"painted in": with_hidden(painted)})
 
 
-def attention_weights(vit: common.ViT, images: Tensor) -> Tensor:
+def attention_weights(encoder: Any, images: Tensor) -> Tensor:
     """(B, heads, N): where the last block's CLS token looks, or with no CLS its average patch."""
-    *_, x, _ = vit.sequence(vit.patch_embed(images)), *vit.layers(images)
-    block: Any = vit.blocks[-1]
-    q, k, _ = block.attn.qkv(block.norm1(x)).unflatten(2, (3, vit.heads, -1)).permute(2, 0, 3, 1, 4)
-    weights = (q @ k.mT / q.shape[-1] ** 0.5).softmax(dim=3)[..., vit.prefix :]
-    return weights[:, :, 0] if vit.prefix else weights.mean(dim=2)
+    if isinstance(encoder, common.ViT):
+        *_, x, _ = encoder.sequence(encoder.patch_embed(images)), *encoder.layers(images)
+        block: Any = encoder.blocks[-1]
+        qkv, prefix = block.attn.qkv(block.norm1(x)), encoder.prefix
+        q, k, _ = qkv.unflatten(2, (3, encoder.heads, -1)).permute(2, 0, 3, 1, 4)
+        weights = (q @ k.mT / q.shape[-1] ** 0.5).softmax(dim=3)
+    elif hasattr(getattr(encoder, "model", None), "num_prefix_tokens"):  # one of timm's
+        seen, last, prefix = [], encoder.model.blocks[-1].attn, encoder.model.num_prefix_tokens
+        last.fused_attn = False  # which would never form the weights
+        with last.attn_drop.register_forward_hook(lambda _, __, x: seen.append(x)):
+            encoder(images)
+        weights = seen[0]
+    else:
+        raise InputError(f"an attention map needs a ViT, and this encoder is a {encoder.arch}")
+    return weights[:, :, 0, prefix:] if prefix else weights.mean(dim=2)
 
 
 def attention(subject: Subject) -> Picture:
-    images, vit = subject.first, subject.vit("an attention map")
-    rows = {"image": images}
-    for head, weights in enumerate(attention_weights(vit, common.normalize(images)).unbind(1), 1):
-        light = spread(weights / weights.amax(dim=1, keepdim=True), images.shape[-1])
-        rows[f"head {head}"] = light * (0.25 + 0.75 * images)
-    looker = "the CLS token" if vit.prefix else "the average patch"
-    return f"{subject.method}: bright is where {looker} looks in the last block", rows
+    """where each head of a ViT's last block looks"""
+    images = subject.for_encoder(subject.first).pixels / 255
+    rows = {"image": images if subject.method.startswith(TIMM) else sharp(subject.first)}
+    for head, x in enumerate(
+        attention_weights(subject.encoder, common.normalize(images)).unbind(1)
+    ):
+        rows[f"head {head + 1}"] = spread(x / x.amax(dim=1, keepdim=True), images.shape[-1])
+    return Picture(f"{subject.method}: bright is where the last block looks", rows)
 
 
 def neighbours(subject: Subject) -> Picture:
+    """the images with the nearest features, and the nearest before any training"""
     images = subject.images[torch.arange(min(5000, len(subject.images)))]
-    x = common.features(subject.encoder, images)
-    x = x - x.mean(dim=0)
-    distances = torch.cdist(x[:SHOWN], x).fill_diagonal_(torch.inf)
-    nearest = distances.topk(min(4, len(x) - 1), largest=False).indices
-    rows = {f"neighbour {i}": images[n].pixels / 255 for i, n in enumerate(nearest.T, start=1)}
-    caption = f"{subject.method}: nearest in feature space, among {len(x)} training images"
-    return caption, {"image": subject.first} | rows
+    if len(images) < 2:
+        raise InputError("neighbours need two images or more; give --data a folder")
+
+    def nearest(encoder: Any, count: int) -> list[Images]:
+        x = common.features(encoder, subject.for_encoder(images))
+        x = x - x.mean(dim=0)
+        distances = torch.cdist(x[: len(subject.first)], x).fill_diagonal_(torch.inf)
+        return [images[i] for i in distances.topk(min(count, len(x) - 1), largest=False).indices.T]
+
+    rows = {"image": subject.first}
+    rows |= {f"neighbour {i}": x for i, x in enumerate(nearest(subject.encoder, 4), start=1)}
+    rows["neighbour 1,\nuntrained"] = nearest(subject.untrained(), 1)[0]
+    names = {
+        row: [
+            x.classes[y] if y >= 0 else Path(n).stem for y, n in zip(x.labels, x.names, strict=True)
+        ]
+        for row, x in rows.items()
+    }
+    caption = f"{subject.method}: nearest in feature space, among {len(images)} images"
+    return Picture(caption, {row: sharp(x) for row, x in rows.items()}, names)
 
 
 def correlation(subject: Subject) -> Picture:
-    """One row that holds the matrix, (D, D), on a batch of training images."""
+    """Barlow Twins' matrix C, on one batch"""
     model = subject.model
     script = sys.modules[type(model).__module__]
     if not hasattr(script, "cross_correlation"):
@@ -146,64 +193,156 @@ def correlation(subject: Subject) -> Picture:
     z = [model.projector(model.encoder(view)) for view in model.views(batch.pixels / 255)]
     c = script.cross_correlation(*z)
     caption = f"C, the first {min(64, len(c))} of {len(c)} features. Mean diagonal: "
-    return f"{caption}{c.diagonal().mean():.2f}", {"matrix": c[:64, :64]}
+    return Picture(f"{caption}{c.diagonal().mean():.2f}", {"matrix": c[:64, :64]})
 
 
-PICTURES = {f.__name__: f for f in (views, reconstructions, attention, neighbours, correlation)}
+PICTURES = {f.__name__: f for f in (neighbours, attention, reconstructions, views, correlation)}
+SHOWS = {name: about for name, (_, about) in curves.FIGURES.items()}
+SHOWS |= {"sweep": "accuracy, or a run's last kNN, against the flags of --by"}
+SHOWS |= {"confusions": "which class is taken for which"}
+SHOWS |= {name: f"from a checkpoint: {f.__doc__}" for name, f in PICTURES.items()}
 
 
 @dataclass
 class Config:
-    figure: str = positional("what to draw", choices=(*FIGURES, "confusions", *PICTURES))
-    inputs: tuple[Path, ...] = positional("probe tables and run folders, or a checkpoint")
+    figure: str = positional("what to draw: one of the list above", choices=SHOWS, metavar="FIGURE")
+    inputs: tuple[Path, ...] = positional(
+        "probe tables, runs and logs; or a checkpoint or timm:NAME"
+    )
     out: Path | None = flag(None, "a .png, .pdf or .svg file (default: runs/FIGURE.png)")
+    size: tuple[float, float] | None = flag(
+        None, "width and height, in inches", least=1, most=50, metavar=("WIDTH", "HEIGHT")
+    )
+    series: tuple[str, ...] = flag((), "draw only these, and name them: moco:MoCo 'mae:Our MAE'")
+    difference: tuple[str, str] | None = flag(
+        None, "draw A minus B, paired by seed", metavar=("A", "B")
+    )
+    by: tuple[str, ...] = flag(
+        (), "a sweep's one or two flags, without their dashes: lr batch-size"
+    )
+    table: Path | None = flag(None, "also write the table, to a .md or a .tex file")
     score: str | None = flag(None, "which epoch of a probe to show", choices=("best", "last"))
     published: bool = flag(True, "mark the papers' values")
-    seed: int = flag(0, "fixes a picture's views", least=0, most=2**32 - 1)
+    data: str | None = flag(
+        None, "a picture's images: any set, folder or file (default: the run's)"
+    )
+    label_column: str | None = flag(None, "which column of a table holds their classes")
+    bands: str | None = flag(None, "which bands are red, green and blue, such as 3,2,1")
+    query: tuple[str, ...] = flag((), "which of them to show: by file name, or by class")
+    seed: int = flag(0, "fixes a picture's images and views", least=0, most=2**32 - 1)
     script: Path | None = flag(None, "the method's script, if not ours or in the working folder")
-    data: str | None = flag(None, "where the checkpoint's images are now, if they have moved")
     cache: str | None = flag(None, "where decoded images go (default: the run's)")
 
 
+def queries_first(images: Images, queries: tuple[str, ...]) -> Images:
+    """Each query is the end of a file's path, or else a class, of which it takes the next image."""
+    rows: list[int] = []
+    for query in queries:
+        ending = f"/{Path(query).as_posix()}"
+        found = [i for i, name in enumerate(images.names) if f"/{name}".endswith(ending)]
+        found = found or [i for i, name in enumerate(images.names) if ending.endswith(f"/{name}")]
+        if not found and query in images.classes:
+            found = (images.labels == images.classes.index(query)).nonzero().flatten().tolist()
+        if not (found := [i for i in found if i not in rows]):
+            raise InputError(f"--query {query} is no class and no image, such as {images.names[0]}")
+        rows.append(found[0])
+    return images[torch.tensor([*dict.fromkeys([*rows, *range(len(images))])])]
+
+
 def picture(cfg: Config) -> Any:
+    name, needs_script = cfg.inputs[0].as_posix(), cfg.figure not in ("neighbours", "attention")
     if len(cfg.inputs) > 1:
         raise InputError(f"{cfg.figure} takes one checkpoint")
-    saved = run_folder.load(cfg.inputs[0])
-    model, _ = scripts.rebuild(saved, cfg.script)
-    images = common.training_images(saved, cfg.data, cfg.cache)
-    subject = Subject(saved["method"], model, common.load_encoder(saved), images)
+    encoder: Any
+    if name.startswith(TIMM):
+        if needs_script or not cfg.data:
+            raise InputError(f"{name} has only neighbours and attention, and they need --data")
+        encoder, model, size = baselines.Pretrained(name), None, 64
+    else:
+        saved = run_folder.load(name)
+        name, encoder, size = (
+            saved["method"],
+            common.load_encoder(saved),
+            saved["config"]["image_size"],
+        )
+        model = scripts.rebuild(saved, cfg.script)[0] if needs_script else None
+    if cfg.data:
+        how = Reading(cfg.label_column, cfg.bands)
+        images = sources.for_pictures(cfg.data, size, cfg.cache or cli.CACHE, how)
+        images = images[common.nested_order(images.labels, cfg.seed)]
+    else:
+        images = common.training_images(saved, None, cfg.cache)
+    subject = Subject(
+        name, model, encoder, queries_first(images, cfg.query), len(cfg.query) or SHOWN
+    )
     torch.manual_seed(cfg.seed)
     with torch.no_grad():
         return charts.draw_picture(*PICTURES[cfg.figure](subject))
+
+
+def defaults(results: Results, name: str, script: Path | None) -> dict[str, str]:
+    """Of one flag, for each method. A table stores only the flags that differ from those."""
+    found = {}
+    for method in {row["method"] for row in results.rows + results.runs}:
+        path = script or scripts.find(method)
+        if not (path and hasattr(usual := scripts.load(path).Config(), name.replace("-", "_"))):
+            raise InputError(f"{method}.py has no --{name}; if it lies elsewhere, give --script")
+        found[method] = str(getattr(usual, name.replace("-", "_")))
+    return found
 
 
 def chart(cfg: Config) -> Any:
     results = Results([*cfg.inputs], cfg.score or "last")
     if cfg.figure == "confusions":
         return charts.draw_confusions(results.rows + results.baselines)
-    if not (points := list(FIGURES[cfg.figure](results))):
+    if cfg.figure == "sweep":
+        flags = {cli.flag_name(name): defaults(results, name, cfg.script) for name in cfg.by}
+        points = [*curves.sweep(results, flags)]
+    else:
+        points = [*curves.FIGURES[cfg.figure][0](results)]
+    if not points:
         raise InputError(f"these inputs hold nothing that the figure '{cfg.figure}' shows")
-    if cfg.published:
-        marked = {mark.panel for mark in charts.published_points(cfg.figure, points)}
-        results.score = cfg.score or "best"
-        pairs = zip(points, FIGURES[cfg.figure](results), strict=True)
+    if (
+        cfg.published
+        and not cfg.difference
+        and (marks := charts.published_points(cfg.figure, points))
+    ):
+        results.score, marked = cfg.score or "best", {mark.panel for mark in marks}
+        pairs = zip(points, curves.FIGURES[cfg.figure][0](results), strict=True)
         points = [best if last.panel in marked else last for last, best in pairs]
         points += charts.published_points(cfg.figure, points)
+    if cfg.difference:
+        points = thesis.choose(points, cfg.difference)
+        a, b = (point.series._replace(kind="") for point in (points[0], points[-1]))
+        if a == b or not (points := [*curves.differences(points, a, b)]):
+            raise InputError(f"{a.label} and {b.label} are no two series that share a seed")
+    elif cfg.series:
+        points = thesis.choose(points, cfg.series)
     panels = charts.group(points)
+    if cfg.table:
+        with atomic(cfg.table) as partial:
+            partial.write_text("\n".join(thesis.FORMATS[cfg.table.suffix](panels)), "utf-8")
     if cfg.figure == "verdict":
         print(verdict(results))
     else:
         charts.print_table(panels)
-    return charts.draw(panels)
+    return charts.draw(panels, cfg.size)
 
 
 def main(argv: list[str] | None = None) -> Any:
-    cfg = cli.parse(Config, argv, __doc__)
+    figures = "\n".join(f"  {name:<16} {about}" for name, about in SHOWS.items())
+    cfg = cli.parse(Config, argv, f"{__doc__}\n{figures}")
     out = cfg.out or Path("runs", f"{cfg.figure}.png")
     if out.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise InputError(f"--out must end in .png, .pdf or .svg, which {out} does not")
+    if cfg.table and cfg.table.suffix not in thesis.FORMATS:
+        raise InputError(f"--table must end in .md or .tex, which {cfg.table} does not")
+    if len(cfg.by) not in ((1, 2) if cfg.figure == "sweep" else (0,)):
+        raise InputError("sweep needs --by with one flag or two, and no other figure takes it")
     figure = picture(cfg) if cfg.figure in PICTURES else chart(cfg)
-    with atomic(out) as partial:
+    figure.set_size_inches(cfg.size or figure.get_size_inches())
+    embedded = cli.extra("matplotlib", "plot.py").rc_context({"pdf.fonttype": 42})  # TrueType
+    with atomic(out) as partial, embedded:
         figure.savefig(partial, format=out.suffix[1:].lower(), dpi=110)
     note(f"written to {out}")
     return figure

@@ -9,7 +9,7 @@ docs/data.md lists the layouts. The other scripts do the same by themselves when
 from dataclasses import dataclass
 from pathlib import Path
 
-from small_data_ssl.cli import flag, launch, parse, positional
+from small_data_ssl.cli import CACHE, flag, launch, parse, positional
 from small_data_ssl.images.sources import find_tasks
 from small_data_ssl.images.store import Reading
 
@@ -18,7 +18,7 @@ from small_data_ssl.images.store import Reading
 class Config:
     sources: tuple[str, ...] = positional("tiny-imagenet, cifar10, vtab, shapes or paths")
     image_size: int = flag(64, "images are resized to this many pixels a side", least=8, most=1024)
-    cache: str = flag("data", "where downloads and decoded images go")
+    cache: str = flag(CACHE, "where downloads and decoded images go")
     label_column: str | None = flag(None, "which column of a table holds the classes")
     bands: str | None = flag(None, "which bands are red, green and blue, such as 3,2,1")
 

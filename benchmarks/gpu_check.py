@@ -17,6 +17,8 @@ from typing import Any
 
 import torch
 
+import common
+from barlow import Config, Model
 from benchmarks import speed
 from small_data_ssl import machine
 from small_data_ssl.cli import InputError, Parser, launch, note
@@ -29,18 +31,40 @@ Result = dict[str, Any]
 
 def tests(args: argparse.Namespace) -> Result:
     command = [sys.executable, "-m", "pytest", "-q", "--all", "tests/test_device.py"]
-    command += ["-k", args.tests]
+    command += ["-k", args.tests if args.compiles else f"({args.tests}) and not compiled"]
     environment = os.environ | {"TEST_DEVICE": args.device}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     return {"passed": done.returncode == 0, "output": done.stdout.splitlines()[-12:]}
 
 
+def gradients(args: argparse.Namespace) -> Result:
+    """Of one Barlow step, compiled and plain. At its real size it gets other kernels."""
+    if not args.compiles:
+        return {"passed": True, "skipped": "nothing compiles here"}
+    cfg = common.parse(Config, args.flags)
+    torch.manual_seed(0)
+    model = Model(cfg).to(args.device)
+    coarse = torch.rand(cfg.batch_size, 3, 8, 8, device=args.device)
+    views = model.views(torch.nn.functional.interpolate(coarse, cfg.image_size, mode="bilinear"))
+    plain, fast = (
+        torch.autograd.grad(machine.compiled(model, mode)(*views), [*model.encoder.parameters()])
+        for mode in ("off", "on")
+    )
+    floor = 1e-4 * max(x.norm() for x in plain)  # BatchNorm leaves some gradients only rounding
+    error = max(
+        float((a - b).norm() / (a.norm() + floor)) for a, b in zip(plain, fast, strict=True)
+    )
+    return {"passed": error < 0.02, "largest_relative_error": error}
+
+
 def benchmark(args: argparse.Namespace) -> Result:
     """The goals: 40% of the card's own best matrix rate, and twice the tuned stack's speed."""
-    cases = "barlow:ours barlow:thesis barlow:tuned monitor:ours monitor:thesis"
+    cases = (
+        "barlow:ours barlow:thesis monitor:ours monitor:thesis" + " barlow:tuned" * args.compiles
+    )
     rows = speed.measure(speed.parse([*cases.split(), "--device", args.device, *args.flags]))
-    share, gain = rows[0].get("matmul_share", 0), rows[2].get("ours_is_faster_by", 0)
-    return {"passed": share >= 0.4 and gain >= 2, "rows": rows}
+    share, gain = rows[0].get("matmul_share", 0), rows[-1].get("ours_is_faster_by", 0)
+    return {"passed": share >= 0.4 and (gain >= 2 or not args.compiles), "rows": rows}
 
 
 def methods(args: argparse.Namespace) -> Result:
@@ -64,9 +88,12 @@ def barlow(args: argparse.Namespace) -> Result:
     return {"passed": passed, "peak_knn": peak, "final_rank": rank, "knn": knn}
 
 
+PARTS = tests, gradients, benchmark, methods, barlow
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = Parser(description=__doc__)
-    add, parts = parser.add_argument, {f.__name__: f for f in (tests, benchmark, methods, barlow)}
+    add, parts = parser.add_argument, {f.__name__: f for f in PARTS}
     add("--parts", nargs="+", choices=parts, default=parts, help="default: all")
     add("--data", default="tiny-imagenet", help="default: tiny-imagenet")
     add("--device", default="cuda", help="default: cuda")
@@ -77,7 +104,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.device.startswith("cuda") and not torch.cuda.is_available():
         raise InputError("gpu-check needs a CUDA GPU; 'run_all.sh benchmark' runs on any device")
-    machine.pick_device(args.device)
+    device = machine.pick_device(args.device)
+    args.compiles = {*args.parts} <= {"methods", "barlow"} or machine.can_compile(device)
     results: dict[str, Any] = {"settings": {**vars(args), "parts": [*args.parts], "out": None}}
     for name in args.parts:
         began = time.monotonic()

@@ -5,7 +5,7 @@ Size?". Targets share their runs, so those lie beside `results` and not in it.
 from pathlib import Path
 
 from experiments import plan
-from experiments.plan import ALL_SIZES, SIX, Job, Plan, grid, probe, variable
+from experiments.plan import ALL_SIZES, SIX, Figure, Job, Plan, grid, probe, variable
 
 
 def train(results: Path, method: str, tag: str, n: str, seed: str, *flags: object) -> Job:
@@ -17,7 +17,8 @@ def curves(results: Path) -> Plan:
     """Figures 1 and 4 and Table 2, and the I-JEPA thesis' Figure 3."""
     cifar, seen = variable("CIFAR"), set()
     for n, seed, method in grid(ALL_SIZES, "42 43 44", plan.methods(SIX)):
-        yield (job := train(results, method, "", n, seed))
+        masks = ["--masks", "official"] * (method == "ijepa")  # the thesis' own
+        yield (job := train(results, method, "-official" * bool(masks), n, seed, *masks))
         scored = [job.run / "final.pt", *["random"] * (seed not in seen), "--seed", seed]
         seen.add(seed)
         pool = ["--pool", "mean"] * (Path(method).name == "frugal")  # it trains no CLS output
@@ -34,7 +35,8 @@ def lr(results: Path) -> Plan:
 
 
 def overtraining(results: Path) -> Plan:
-    """Figure 5."""
+    """Figures 5 and 2."""
+    yield Figure("schedule", results / "schedule.png")
     for n, seed in grid("1000", "42 43 44"):
         yield train(results, "barlow", "", n, seed)
 
@@ -42,8 +44,9 @@ def overtraining(results: Path) -> Plan:
 def selection(results: Path) -> Plan:
     """Figure 6."""
     vtab = variable("VTAB")
+    flags = "--monitor", vtab, "--monitor-every", 8
     for n, seed in grid(ALL_SIZES, "42 43 44"):
-        yield (job := train(results, "barlow", "-two-monitors", n, seed, "--monitor", vtab))
+        yield (job := train(results, "barlow", "-two-monitors", n, seed, *flags))
         yield probe(results, vtab, job.run / "final.pt", job.run / "final_monitor.pt")
 
 

@@ -5,7 +5,7 @@ from itertools import product
 from pathlib import Path
 
 from experiments import plan
-from experiments.plan import Command, Job, Plan, folder, pretrain, probe, variable
+from experiments.plan import Command, Figure, Job, Plan, folder, pretrain, probe, variable
 
 Point = tuple[str, ...]  # size, seed, method
 
@@ -51,6 +51,7 @@ def both_domains(results: Path, file: Path, *flags: object) -> Iterator[Command]
 
 def fisher(results: Path) -> Plan:
     """Figures 2, 4, 5, 7 and 9 to 11."""
+    yield Figure("transfer", results / "transfer.png")
     protocol = ["--protocol", variable("PROTOCOL", "finetune")]
     for point in systems():
         yield (job := cosine(results, point))

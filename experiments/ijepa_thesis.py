@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from experiments.plan import ALL_SIZES, Plan, count, folder, grid, pretrain, probe, variable
+from experiments.plan import ALL_SIZES, Plan, count, folder, grid, pretrain, probe, sizes, variable
 
 DEPTHS = 6, 1  # the usual predictor, and the bottleneck
+AUGMENTED = "--jitter", 0.25, "--blur"
 
 
 def ijepa(
@@ -45,16 +46,20 @@ def snapshots(results: Path) -> Plan:
 
 
 def augmentation(results: Path) -> Plan:
-    """Table 5."""
+    """Table 5, and the same for ViT-Small at the first size."""
     for n, seed in grid("16000 32000", "0"):
         yield from ijepa(results, n, seed, 6, "")
-        yield from ijepa(results, n, seed, 6, "-augmented", "--jitter", 0.25, "--blur")
+        yield from ijepa(results, n, seed, 6, "-augmented", *AUGMENTED)
+        if n == sizes("16000")[0]:
+            yield from ijepa(results, n, seed, 6, "-small", "--arch", "small")
+            yield from ijepa(results, n, seed, 6, "-small-augmented", "--arch", "small", *AUGMENTED)
 
 
 def updates(results: Path) -> Plan:
     """Table 6 and Figure 2: as many updates as 300 epochs of 100,000 images."""
     steps = ["--steps", count("STEPS", 58_500)]
     for n, seed, depth in grid("16000 32000", "0", DEPTHS):
+        yield from ijepa(results, n, seed, depth, "")
         yield from ijepa(results, n, seed, depth, "-updates", *steps, files="epoch_*.pt final.pt")
 
 

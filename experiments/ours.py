@@ -29,6 +29,25 @@ def laptop(results: Path) -> Plan:
             yield probe(results, variable("VTAB"), *scored)
 
 
+CONV = "--recipe small --arch conv --lr 8e-3 --min-crop 0.15 --max-crop 0.6 --mix 0 --no-mild"
+
+
+def record(results: Path) -> Plan:
+    """Our best recipe, by the Barlow thesis' own probe. parts.csv has the other poolings."""
+    yield Figure("record", results / "curves.png", "--score last")
+    sizes, cifar = plan.sizes("250 1000 4000 16000"), variable("CIFAR")
+    flags = [*CONV.split(), "--steps", plan.count("STEPS", 2400), "--eval-every", 0]
+    for n, seed in product(sizes, plan.seeds("42 43 44")):
+        run, how = folder(results, "frugal", n, seed), ["--protocol", "cifar10-barlow"]
+        yield pretrain("frugal", n, seed, run, *flags, "--save-every", 100_000)
+        yield probe(results, cifar, final := run / "final.pt", *how)
+        if n == ("1000" if "1000" in sizes else sizes[0]):
+            yield probe(results, cifar, twin := run / "epoch_0000.pt", *how)
+            yield probe(results, cifar, "patches", "--arch", "conv", "--seed", seed, *how)
+            yield probe(results, cifar, twin, final, *how, "--pool", "mean", table="parts.csv")
+            yield probe(results, cifar, final, *how, "--pool", "grid", table="parts.csv")
+
+
 # A few hundred steps on `shapes` need a quicker teacher, and have time for one block only. Most
 # of such a picture is a fine pattern, which MAE can paint only if it sees more of it.
 ON_SHAPES = {

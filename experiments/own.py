@@ -8,7 +8,7 @@ from pathlib import Path
 from experiments import plan
 from experiments.plan import Figure, Plan, folder, pretrain, probe, tool
 from small_data_ssl import machine
-from small_data_ssl.cli import InputError, Parser, note
+from small_data_ssl.cli import CACHE, InputError, Parser, note
 from small_data_ssl.disk import atomic, digest
 from small_data_ssl.images import holdout, sources
 from small_data_ssl.images.store import Images, Reading
@@ -68,7 +68,7 @@ def own(results: Path, path: str) -> Plan:
     device = "CPU" if machine.pick_device(given.pop("--device", "auto")).type == "cpu" else "GPU"
     how = Reading(given.get(READING[0]), given.get(READING[1]), given.get(READING[2]))
     reading = [*chain(*given.items())]
-    splits = sources.one_task(path, SIDES[device], given.get("--cache", "data"), how)
+    splits = sources.one_task(path, SIDES[device], given.get("--cache", CACHE), how)
     claim(results, path, splits)
 
     is_labelled = len(splits["train"].labelled().labels.unique()) > 1

@@ -112,8 +112,8 @@ def tool(script: str, *arguments: object) -> Command:
     return [sys.executable, str(scripts.ROOT / script), *map(str, arguments)]
 
 
-def probe(results: Path, data: str, *arguments: object) -> Command:
-    where = ["--data", data, "--out", results / "probe.csv"]
+def probe(results: Path, data: str, *arguments: object, table: str = "probe.csv") -> Command:
+    where = ["--data", data, "--out", results / table]
     return tool("probe.py", *arguments, *where, *words("PROBE_FLAGS"))
 
 

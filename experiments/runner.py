@@ -103,7 +103,7 @@ class Runner:
             with open(log := self.results / "jobs" / f"{job.run.name}.log", "wb") as file:
                 succeeded = all(self.call(c, stdout=file, stderr=file) for c in job.commands)
             if not succeeded and not self.stopped.is_set():
-                note(log.read_text(errors="replace").strip().rpartition("\n")[2])
+                note(log.read_text("utf-8", "replace").strip().rpartition("\n")[2])
         if succeeded:
             mark(job, self.results).touch()
             self.draw(self.figures[0], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

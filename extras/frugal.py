@@ -101,14 +101,15 @@ class Model(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.cfg = cfg
-        self.encoder = vit = common.vit(cfg, pool=cfg.pool)
-        self.crop_size = (cfg.crop_grid or max(1, vit.grid // 2)) * vit.patch_size
-        if cfg.whiten:
-            whiten_patches(vit)
-        if cfg.mimetic:  # this and the next are off: they showed no clear gain
-            common.mimic_attention(vit)
-        if cfg.sincos:  # at full scale, they would drown the patches
-            vit.pos_embed.data[0, 1:] = 0.2 * common.sincos_positions(vit.grid, vit.width)
+        self.encoder, self.crop_size = common.encoder(cfg, pool=cfg.pool), cfg.image_size // 2
+        if isinstance(vit := self.encoder, common.ViT):
+            self.crop_size = (cfg.crop_grid or max(1, vit.grid // 2)) * vit.patch_size
+            if cfg.whiten:
+                whiten_patches(vit)
+            if cfg.mimetic:
+                common.mimic_attention(vit)
+            if cfg.sincos:  # at full scale, they would drown the patches
+                vit.pos_embed.data[0, 1:] = 0.2 * common.sincos_positions(vit.grid, vit.width)
 
     def views(self, images: Tensor) -> tuple[Tensor, ...]:
         """Images (B, 3, S, S) in [0, 1] -> V small views of each."""
@@ -132,8 +133,9 @@ class Model(nn.Module):
 
 
 def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
-    matrices: list[Tensor] = [p for p in model.encoder.blocks.parameters() if p.ndim == 2]
-    return common.Muon(model, matrices if cfg.muon else [], cfg.lr, cfg.weight_decay)
+    if cfg.muon:
+        return common.muon(model, cfg.lr, cfg.weight_decay)
+    return torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
 
 
 def main(cfg: Config) -> common.Trained:
@@ -150,8 +152,7 @@ def main(cfg: Config) -> common.Trained:
         opt.zero_grad()
         run.backward(loss)
         grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.clip)
-        with run.autocast:  # Muon's products need no more precision than the model's
-            run.update()
+        run.update()
         run.log(loss=loss, grad_norm=grad_norm)
     return run.trained()
 

@@ -88,8 +88,8 @@ class Patches(Baseline):
 class Pretrained(Baseline):
     """A timm model. `transform` takes an original image to uint8, by the model's own resizing."""
 
-    def __init__(self, name: str) -> None:
-        model = timm_model(name)
+    def __init__(self, name: str, trained: bool = True) -> None:
+        model = timm_model(name, trained)
         from timm.data import create_transform, resolve_model_data_config
 
         config = resolve_model_data_config(model)

@@ -2,17 +2,22 @@
 
 import argparse
 import importlib
+import io
 import math
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, field, fields, is_dataclass
+from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from tqdm import tqdm
 
 Settings = TypeVar("Settings")
+
+# The default --cache. Colab's Google Drive times out on a data set's many files.
+CACHE = "/content/data" if Path.cwd().is_relative_to("/content/drive") else "data"
 
 
 class InputError(Exception):
@@ -39,6 +44,17 @@ def positional(help: str, **valid: Any) -> Any:
 
 def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def as_flags(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
+    """What to type for the settings that differ from their defaults."""
+    words = []
+    for name, value in ((n, value) for n, value in settings.items() if value != defaults[n]):
+        if isinstance(value, bool):
+            words.append(flag_name(name if value else f"no_{name}"))
+        else:
+            words += [flag_name(name), *map(str, value if isinstance(value, tuple) else [value])]
+    return words
 
 
 def parse(
@@ -77,7 +93,8 @@ def parse(
 
 def how_to_read(hint: Any, about: Mapping[str, Any]) -> dict[str, Any]:
     """argparse's options for a field of this type."""
-    kind, *rest = get_args(hint) or [hint]  # the first of `int | None`, or of a tuple
+    hint = get_args(hint)[0] if type(None) in get_args(hint) else hint  # of `int | None`
+    kind, *rest = get_args(hint) or [hint]
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
     options: dict[str, Any] = {"type": kind, "choices": about.get("choices")}
@@ -85,7 +102,7 @@ def how_to_read(hint: Any, about: Mapping[str, Any]) -> dict[str, Any]:
         options["type"] = bounded(kind, about["least"], about.get("most", math.inf))
     if get_origin(hint) is tuple:
         options |= {"nargs": "+"} if rest == [...] else {"nargs": 2, "metavar": ("LOW", "HIGH")}
-    return options
+    return options | ({"metavar": about["metavar"]} if "metavar" in about else {})
 
 
 def bounded(kind: Any, least: float, most: float = math.inf) -> Callable[[str], Any]:
@@ -108,6 +125,9 @@ def on_signals(handler: Callable[..., Any]) -> None:
 def launch(main: Callable[[], object]) -> None:
     """Run a script. What the user can put right ends in one line and a non-zero exit."""
     on_signals(signal.default_int_handler)  # as Ctrl-C does, these then leave no partial file
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # on Windows, a pipe would be in cp1252
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         main()
     except (InputError, OSError, FloatingPointError) as error:
@@ -138,8 +158,8 @@ def note(message: str) -> None:
 
 
 def progress(items: Iterable[Any] | None, title: str, leave: bool = False, **options: Any) -> Any:
-    """A progress bar, which redraws rarely when it goes to a file."""
-    options |= {"mininterval": 0.2 if sys.stderr.isatty() else 30, "maxinterval": 60}
+    """A progress bar, which redraws less often when it goes to a file."""
+    options |= {"mininterval": 0.2 if sys.stderr.isatty() else 3, "miniters": 1}
     return tqdm(items, printable(title), leave=leave, disable=is_quiet(), **options)
 
 

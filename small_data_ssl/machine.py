@@ -7,7 +7,11 @@ import ctypes
 import math
 import os
 import platform
+import re
+import shlex
 import shutil
+import subprocess
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -29,28 +33,34 @@ def pick_device(name: str = "auto") -> torch.device:
         name = "cuda"
     elif name == "auto":
         name = "mps" if torch.backends.mps.is_available() else "cpu"
-        warn_of_an_idle_gpu()
+        refuse_an_idle_card(
+            f"has {f'CUDA {torch.version.cuda}' if torch.version.cuda else 'no CUDA'}"
+        )
     try:
         if (wanted := torch.device(name)).type == "cuda" and wanted.index is not None:
             torch.cuda.set_device(wanted)  # or GPU 0 would be asked what this one can do
-        device = torch.zeros(1, device=name).device
+        device = (torch.ones(1, device=name) + 1).device  # zeros would need no kernel
     except (RuntimeError, AssertionError, AttributeError) as error:
+        if name == "cuda":
+            refuse_an_idle_card(f"says '{str(error).splitlines()[0]}'")
         raise InputError(f"--device {name} is not usable: {str(error).splitlines()[0]}") from error
     if device.type == "cpu":
         keep_freed_memory()
     return device
 
 
-def warn_of_an_idle_gpu() -> None:
-    """On Windows, pip's usual torch has no CUDA. Anywhere, a driver can be too old for torch's."""
-    is_hidden = os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if shutil.which("nvidia-smi") and not is_hidden:
-        cause = f"found no card and driver for CUDA {torch.version.cuda}"
-        note(
-            f"warning: this machine has NVIDIA's driver, but torch "
-            f"{cause if torch.version.cuda else 'was built without CUDA'}, so the CPU does the "
-            "work. This gets a torch to suit the driver: pip install uv, then uv pip install "
-            "--reinstall --torch-backend auto torch torchvision"
+def refuse_an_idle_card(fault: str) -> None:
+    """On Windows, pip's usual torch has no CUDA. Anywhere, a driver or a card can be too old."""
+    if os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (smi := shutil.which("nvidia-smi")):
+        return
+    query = [smi, "--query-gpu=compute_cap", "--format=csv,noheader"]
+    if (cards := subprocess.run(query, capture_output=True, text=True)).returncode == 0:
+        build = "cu126" if re.match(r"[3-6]\.|7\.[0-2]", cards.stdout) else "auto"  # before Turing
+        mend = ["--python", sys.executable, "--reinstall", "--torch-backend", build]
+        raise InputError(
+            f"torch cannot use this machine's NVIDIA card: it {fault}. --device cpu, or "
+            "CUDA_VISIBLE_DEVICES=-1, goes on without it. This mends it: pip install uv && "
+            f"uv pip install {shlex.join(mend)} torch torchvision"
         )
 
 
@@ -67,8 +77,13 @@ def pick_precision(device: torch.device, name: str = "auto") -> str:
     """bf16 where the hardware has it. Emulated bf16 is far slower than fp32."""
     if name != "auto":
         return name
-    if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bf16"
+    if device.type == "cuda":  # without tensor cores, fp16 is the slower: pytorch issue 121957
+        is_cut_down = re.search(r"GTX|MX\d|\bT\d{3}", torch.cuda.get_device_name(device))
+        return (
+            "fp32" if is_cut_down or torch.cuda.get_device_capability(device) < (7, 0) else "fp16"
+        )
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
@@ -137,6 +152,7 @@ def pick_compile(
 
 def can_compile(device: torch.device) -> bool:
     """It takes a compiler, Python's headers and, for a GPU, Triton. Trying is the one sure test."""
+    note("trying the compiler")
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.zeros(2, device=device))
     except Exception as error:  # each missing part raises a kind of its own
@@ -151,6 +167,8 @@ def compile_options(mode: str) -> dict[str, Any]:
     if hasattr(autograd_settings, "backward_pass_autocast"):
         autograd_settings.backward_pass_autocast = "off"
     options = {"fallback_random": True, "triton.cudagraphs": mode == "graphs"}
+    # From torch 2.9 to 2.12, these two passes would reorder the random draws.
+    options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
     return {"dynamic": False, "options": options}
 
 

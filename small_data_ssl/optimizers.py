@@ -93,12 +93,12 @@ class Muon(torch.optim.AdamW):
             if not (state := self.state[weights[0]]):
                 state.update(momentum=torch.zeros_like(gradient), step=torch.tensor(0.0))
             momentum = state["momentum"].lerp_(gradient, 1 - self.beta)
-            updates = orthogonalize(gradient.lerp_(momentum, self.beta))  # Nesterov's look ahead
-            scale = 0.2 * max(weights[0].shape) ** 0.5  # entries of about 0.2, as AdamW's are
+            ahead = gradient.lerp_(momentum, self.beta)  # Nesterov's
+            updates = orthogonalize(ahead.flatten(2))  # a convolution's filters are its rows
+            scale = 0.2 * max(updates.shape[1:]) ** 0.5  # entries of about 0.2, as AdamW's are
             torch._foreach_mul_(weights, 1 - lr * decay)
-            torch._foreach_sub_(
-                weights, updates.to(gradient).contiguous().unbind(), alpha=lr * scale
-            )
+            updates = updates.to(gradient).contiguous().view(gradient.shape)
+            torch._foreach_sub_(weights, updates.unbind(), alpha=lr * scale)
             for weight in weights:
                 weight.grad = None  # so that AdamW passes it by
         super().step()
@@ -107,11 +107,11 @@ class Muon(torch.optim.AdamW):
 def muon(
     model: nn.Module, lr: float, weight_decay: float, decay_all: bool = False, **adamw: Any
 ) -> Muon:
-    """Muon for the matrices of every trained transformer block, a decoder's or predictor's too."""
+    """Muon for the matrices of every trained block, a decoder's or predictor's too."""
     in_blocks = [p for name, p in model.named_parameters() if ".blocks." in name]
-    matrices: list[Tensor] = [p for p in in_blocks if p.ndim == 2 and p.requires_grad]
+    matrices: list[Tensor] = [p for p in in_blocks if p.ndim > 1 and p.requires_grad]
     if not matrices:
-        raise InputError("--muon is for a ViT's blocks, and this encoder has none")
+        raise InputError("--muon is for a ViT or --arch conv, and not for a ResNet")
     opt = Muon(model, matrices, lr, weight_decay, **adamw)
     opt.param_groups[1]["weight_decay"] = weight_decay * decay_all  # of biases and gains
     return opt

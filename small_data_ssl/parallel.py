@@ -90,7 +90,7 @@ def each_view(encoder: nn.Module, *views: Tensor) -> tuple[Tensor, ...]:
     """encoder(view) for each view.
 
     Launching a small ViT's kernels takes about as long as running them, so the views go through
-    as one batch. Not through a ResNet, whose BatchNorm would mix them.
+    as one batch. Not through convolutions, whose BatchNorm would mix them.
     """
     if any(isinstance(m, nn.BatchNorm2d) for m in encoder.modules()):
         return tuple(encoder(view) for view in views)

@@ -51,7 +51,10 @@ def test_gpu_check_asks_for_a_share_of_the_card_and_twice_the_tuned_peer(
         return [known.get(case, {}) for case in args.cases]
 
     monkeypatch.setattr(speed, "measure", rows)
-    assert gpu_check.benchmark(SimpleNamespace(device="cpu", flags=[]))["passed"] == passed
+    assert (
+        gpu_check.benchmark(SimpleNamespace(device="cpu", flags=[], compiles=True))["passed"]
+        == passed
+    )
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader")

@@ -10,7 +10,6 @@ import itertools
 import os
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -219,20 +218,6 @@ def test_both_views_go_through_a_vit_at_once(encoder, passes, monkeypatch):
     assert list(sizes.values()) == [[8 // passes] * passes, [4, 4]]  # BatchNorm sees one view
 
 
-@pytest.mark.parametrize(("card", "visible"), [(True, None), (False, None), (True, "")])
-def test_an_idle_gpu_is_named(card, visible, monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.version, "cuda", None)
-    monkeypatch.setattr(machine.shutil, "which", lambda name: card and name)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    if visible is None:
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    machine.pick_device("cpu")
-    assert not capsys.readouterr().err
-    assert machine.pick_device().type == "cpu"
-    assert ("built without CUDA" in capsys.readouterr().err) == (card and visible is None)
-
-
 def test_attention_on_a_mac_gets_contiguous_inputs(monkeypatch):
     seen = []
     monkeypatch.setattr(torch.Tensor, "is_mps", True, raising=False)
@@ -273,11 +258,6 @@ def test_processes_part_only_after_success(fails, monkeypatch):
     with contextlib.suppress(ZeroDivisionError), parallel.parting_after_success():
         _ = 1 / (not fails)
     assert len(farewells) == (not fails)
-
-
-def test_running_out_of_memory_is_one_line():
-    with pytest.raises(SystemExit, match="^error: out of memory.*--batch-size$"):
-        common.launch(mock.Mock(side_effect=torch.OutOfMemoryError))
 
 
 def test_cuda_graphs_need_cuda(data):

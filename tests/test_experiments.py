@@ -71,13 +71,13 @@ PLANS = {  # the papers' own grids: how many runs, what those vary, and how they
     "curves": (144, {"n": SIZES}, {"cifar10-ijepa", "cifar10-barlow"}),
     "lr": (5, {"n": {8000}, "lr": {1e-4, 3e-4, 5e-4, 7e-4, 1.5e-3}}, set()),
     "overtraining": (3, {"n": {1000}, "epochs": {1000}}, set()),
-    "selection": (24, {"n": SIZES, "monitor": {"vtab"}}, set()),
+    "selection": (24, {"n": SIZES, "monitor": {"vtab"}, "monitor_every": {8}}, set()),
     "bottleneck": (64, {"n": SIZES} | DEPTHS | OFFICIAL, {"cifar10-ijepa"}),
     "predictor": (6, {"predictor_width": {192, 384}} | OFFICIAL, {"cifar10-ijepa"}),
     "small": (16, {"arch": {"small"}} | DEPTHS, {"cifar10-ijepa"}),
     "snapshots": (4, {"n": {100_000}, "predictor_depth": {1}}, {"cifar10-ijepa"}),
-    "augmentation": (4, {"jitter": {0, 0.25}, "blur": {False, True}}, {"cifar10-ijepa"}),
-    "updates": (4, {"steps": {300 * (100_000 // 512)}} | DEPTHS, {"cifar10-ijepa"}),
+    "augmentation": (6, {"jitter": {0, 0.25}, "blur": {False, True}}, {"cifar10-ijepa"}),
+    "updates": (8, {"steps": {None, 300 * (100_000 // 512)}} | DEPTHS, {"cifar10-ijepa"}),
     "diagnostics": (2, {"n": {32_000}, "monitor": {"cifar10"}} | DEPTHS, {"cifar10-ijepa"}),
     "early-stopping": (16, {"patience": {None, 50}} | DEPTHS, {"cifar10-ijepa"}),
     "fisher": (15, {"schedule": {"cosine"}, "save_every": {50}}, {"finetune"}),
@@ -86,6 +86,7 @@ PLANS = {  # the papers' own grids: how many runs, what those vary, and how they
     "distillation": (15, {"n": {16_000}}, {"finetune", "distill"}),
     "periods": (36, {"final_lr": {0, 1e-3}, "lr": {1e-3}}, {"linear-10k", "finetune", "distill"}),
     "laptop": (90, {"n": {50, 250, 1000, 4000, 16_000}, "schedule": {"wsd"}}, {"linear-10k"}),
+    "record": (12, {"n": {250, 1000, 4000, 16_000}, "arch": {"conv"}}, {"cifar10-barlow"}),
     "demo": (15, {"data": {"shapes"}}, set()),
     "course": (38, {"data": {"shapes"}, "epochs": {24}}, set()),
 }
@@ -98,7 +99,8 @@ def test_the_plan(planned, target):
     assert {name: {getattr(job[0], name) for job in jobs} for name in varied} == varied
     probes = [(job[0], cfg) for job in jobs for cfg in job if isinstance(cfg, probe.Config)]
     assert {name for _, cfg in probes for name in cfg.protocol} == protocols
-    assert all(Path(cfg.checkpoints[0]).parent == Path(run.out) for run, cfg in probes)
+    scored = ((Path(cfg.checkpoints[0]), Path(run.out)) for run, cfg in probes)
+    assert all(file.parent == folder or file.name == "patches" for file, folder in scored)
 
 
 @pytest.mark.parametrize("target", ["laptop", "demo", "own"])
@@ -244,6 +246,20 @@ def test_laptop(settings):
         assert panel[f"{method}, untrained"][0] == score(rows, method, "last", epoch="0")
     assert all(panel[name][0] == score(rows, name, "last") for name in ("pixels", "patches"))
     assert {row["protocol"] for row in rows} == {"linear-10k+epochs=2+standardized"}
+
+
+def test_record(settings):
+    settings |= {"SIZES": "8 16", "STEPS": "2", "FLAGS": "--device cpu --image-size 16"}
+    table = finish("record", settings).stdout
+    rows, parts = (read_csv(f"my runs/record/{name}.csv") for name in ("probe", "parts"))
+    assert [(r["method"], r["n"], r["pool"]) for r in rows + parts] == [
+        *[("frugal", "8", "pca")] * 2,
+        ("patches", "0", "mean"),
+        ("frugal", "16", "pca"),
+        *[("frugal", "8", "mean")] * 2,
+        ("frugal", "8", "grid"),
+    ]
+    assert "frugal, untrained" in table and Path("my runs/record/curves.png").exists()
 
 
 @pytest.mark.slow

@@ -2,10 +2,11 @@
 
 import json
 import math
+import re
 import textwrap
 import zlib
 from collections import defaultdict
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,19 @@ import numpy as np
 from small_data_ssl.cli import InputError, extra, printable
 from small_data_ssl.figures import published
 from small_data_ssl.figures.results import (
+    AT_RIGHT,
     CLOSURE,
     INITIAL,
     LEVEL,
+    PEAK,
     PUBLISHED,
+    SELECTED,
     UNTRAINED,
     Panel,
     Point,
     Series,
     is_final,
+    margin,
 )
 from small_data_ssl.tables import Row
 
@@ -30,7 +35,12 @@ Panels = dict[Panel, dict[Series, Curve]]
 BOUND = "a lower bound: its kNN was still rising"
 COLOURS = {"barlow": "C0", "moco": "C1", "dino": "C2", "mae": "C3", "ijepa": "C4", "frugal": "C5"}
 COLOURS |= {"simclr": "C6", "vicreg": "C8", "dinov2": "C9", "random": "grey", "pixels": "black"}
-COLOURS |= {"colour": "goldenrod", "patches": "teal"}
+COLOURS |= {
+    "colour": "goldenrod",
+    "patches": "teal",
+    "Fisher trace": "black",
+    "effective rank": "black",
+}
 SPARE_COLOURS = ("navy", "olive", "crimson", "darkgreen", "magenta", "slateblue")
 VARIANTS = (("-", "o"), ("-.", "s"), ((0, (1, 1)), "^"), ((0, (8, 2)), "v"), ("-", "x"))
 
@@ -38,13 +48,21 @@ VARIANTS = (("-", "o"), ("-.", "s"), ((0, (1, 1)), "^"), ((0, (8, 2)), "v"), ("-
 def published_points(figure: str, points: list[Point]) -> list[Point]:
     """For panels with a score of the same images, encoder and protocol as a paper's."""
     arch = "small" if figure == "small" else "tiny"
-    alike = {(p.panel, p.series.method) for p in points if p.papers_vit == arch}
+    alike = {
+        (p.panel, p.series.method) for p in points if p.papers_vit == arch or figure == "record"
+    }
     curves = []
     for (subject, protocol, method, *flags), curve in published.BESIDE.get(figure, {}).items():
-        is_yardstick = method == "random" or figure == "peaks"  # these are for every method
+        is_yardstick = method == "random" or figure in (
+            "peaks",
+            "record",
+        )  # these are for every method
         series = Series(method, "".join(f" {flag}" for flag in flags), PUBLISHED)
         for panel in {panel for panel, ours in alike if ours == method or is_yardstick}:
-            if (panel.subject, panel.protocol) == (subject, protocol):
+            if (panel.subject, panel.protocol) == (
+                subject,
+                protocol,
+            ) and "diff" not in panel.y_label:
                 curves.append((panel, series, curve))
     for (subject, name), curve in published.APART.get(figure, {}).items():
         labels = ("", "epoch") if figure == "fisher" else points[0].panel[1:3]
@@ -81,11 +99,12 @@ def print_table(panels: Panels) -> None:
         print(f"\n{title(panel, panels)}: {panel.y_label}".rstrip(": "))
         for series, curve in curves.items():
             for x in in_order(curve):
-                ys = [point.y for point in curve[x]]
-                value = "" if ys[0] is None else f"{fmean(ys):.4g}"
-                if len(ys) > 1:
-                    spread = f"{min(ys):.4g} to {max(ys):.4g}, " if value else ""
-                    value += f"  ({spread}{len(ys)} runs)"
+                (low, mean, high), count = band(curve[x], panel.spread), len(curve[x])
+                value = "" if curve[x][0].y is None else f"{mean:.4g}"
+                if count > 1 and value:
+                    kind = "" if panel.spread == "range" else f"{panel.spread}: "
+                    deviation = f"sd {stdev(point.y for point in curve[x]):.2g}"
+                    value += f"  ({kind}{low:.4g} to {high:.4g}, {count} runs)  {deviation}"
                 value += f"  {BOUND}" if is_bound(curve[x]) else ""
                 place = "" if x is None else f"{panel.x_label} {x}".strip().replace("\n", " ")
                 print(f"  {series.label:<44} {place:<24} {value}".rstrip())
@@ -96,7 +115,7 @@ def looks(panels: Panels) -> dict[Series, tuple[str, int]]:
     colours, found = dict(COLOURS), {}
     variants: dict[str, dict[str, int]] = defaultdict(dict)
     for series in (series for curves in panels.values() for series in curves):
-        method, details, _ = series
+        method, details, *_ = series
         if method not in colours:  # by its name too, unless that colour is taken in this figure
             free = [c for c in SPARE_COLOURS if c not in colours.values()] or SPARE_COLOURS
             colours[method] = free[zlib.crc32(method.encode()) % len(free)]
@@ -104,14 +123,25 @@ def looks(panels: Panels) -> dict[Series, tuple[str, int]]:
     return found
 
 
-def draw_series(axes: Any, series: Series, curve: Curve, colour: str, variant: int) -> None:
+def band(seeds: list[Point], spread: str) -> tuple[float, float, float]:
+    """The low end, the mean and the high end."""
+    mean = fmean(ys := [point.y or 0 for point in seeds])
+    if spread == "range" or len(ys) == 1:
+        return min(ys), mean, max(ys)
+    half = stdev(ys) / math.sqrt(len(ys)) if spread == "standard error" else margin(ys)
+    return mean - half, mean, mean + half
+
+
+def draw_series(
+    axes: Any, spread: str, series: Series, curve: Curve, colour: str, variant: int
+) -> None:
     (dashes, marker), xs = VARIANTS[variant % len(VARIANTS)], in_order(curve)
     style: dict[str, Any] = {"color": colour, "label": series.label}
-    if series.kind in (CLOSURE, LEVEL):
+    if series.kind in (CLOSURE, LEVEL, PEAK):
         for i, x in enumerate(xs):
             axes.axvline(x, linestyle="--", linewidth=1, **style | ({"label": None} if i else {}))
         return
-    low, mean, high = ([f(point.y for point in curve[x]) for x in xs] for f in (min, fmean, max))
+    low, mean, high = zip(*(band(curve[x], spread) for x in xs), strict=True)
     if series.kind in (UNTRAINED, INITIAL):  # one for each curve, so thin, and with no band
         axes.axhline(mean[0], linestyle=(0, (4, 3)), linewidth=0.9, **style)
     elif xs == [None]:
@@ -119,8 +149,10 @@ def draw_series(axes: Any, series: Series, curve: Curve, colour: str, variant: i
         axes.axhspan(low[0], high[0], color=colour, alpha=0.15, linewidth=0)
     elif series.kind == PUBLISHED:
         axes.plot(xs, mean, "D", markerfacecolor="none", markersize=7, **style)
-    elif isinstance(xs[0], str):
-        axes.plot(xs, mean, marker, **style)
+    elif series.kind == SELECTED:
+        axes.plot(xs, mean, "*", markersize=14, **style)
+    elif isinstance(xs[0], str) or spread != "range":
+        axes.plot(xs, mean, marker=marker, linestyle="" if spread == "range" else dashes, **style)
         axes.vlines(xs, low, high, color=colour, alpha=0.3, linewidth=6)
     else:
         style |= {"linestyle": dashes, "marker": marker, "markevery": 1 + len(xs) // 30 * 5}
@@ -137,6 +169,15 @@ def as_typed(*texts: Any) -> None:
         text.set(text=printable(text.get_text()), parse_math=False)
 
 
+def without_paths(label: str) -> str:
+    """--init runs/first/final.pt becomes --init first, and --init a/mae.pt, --init mae.pt."""
+    return re.sub(
+        r"(?<=--init )(?:(?! --).)*?([^/\\ ]+?)(?:[/\\]final\.pt)?(?= --|,| \w+=| \(|$)",
+        r"\1",
+        label,
+    )
+
+
 def new_figure(width: float, height: float) -> Any:
     extra("matplotlib", "plot.py")
     from matplotlib.figure import Figure
@@ -144,42 +185,47 @@ def new_figure(width: float, height: float) -> Any:
     return Figure((width, height), layout="constrained")
 
 
-def draw(panels: Panels) -> Any:
+def draw(panels: Panels, size: tuple[float, float] | None = None) -> Any:
     across = 2 if len(panels) in (4, 8) else min(3, len(panels))
     down = math.ceil(len(panels) / across)
-    figure = new_figure(*((7.5, 5.5) if len(panels) == 1 else (4.2 * across, 3.3 * down + 1)))
+    usual = (7.5, 5.5) if len(panels) == 1 else (4.2 * across, 3.3 * down + 1)
+    figure = new_figure(*size or usual)
     look = looks(panels)
     legend: dict[str, Any] = {}
     for i, (panel, curves) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(down, across, i, xlabel=panel.x_label, ylabel=panel.y_label)
         heading = textwrap.fill(title(panel, panels).replace("+", " +"), 44)
         as_typed(axes.set_title(heading, fontsize=10))
+        right = axes.twinx() if any(series.kind == AT_RIGHT for series in curves) else axes
+        right.set_ylabel(panel.y_label if right is axes else panel.right_label)
         for series, curve in curves.items():
-            draw_series(axes, series, curve, *look[series])
+            side = right if series.kind == AT_RIGHT else axes
+            draw_series(side, panel.spread, series, curve, *look[series])
         xs = {x for curve in curves.values() for x in curve if x is not None}
-        if panel.x_label in ("images", "learning rate") and xs and min(xs) > 0:
+        if any(isinstance(x, str) for x in xs):
+            axes.margins(x=0.15)
+            as_typed(*axes.get_xticklabels())
+        elif re.match("images|learning rate|--", panel.x_label) and xs and min(xs) > 0:
             axes.set_xscale("log")
             ticks = sorted(xs)
             axes.set_xticks(
                 ticks, [f"{x / 1000:g}k" if x >= 1000 and x % 500 == 0 else f"{x:g}" for x in ticks]
             )
             axes.minorticks_off()
-        elif any(isinstance(x, str) for x in xs):
-            axes.margins(x=0.15)
-            as_typed(*axes.get_xticklabels())
         else:
-            axes.locator_params(axis="x", integer=True)
+            axes.locator_params(axis="x", integer=all(x % 1 == 0 for x in xs))
         # An untrained network's trace can be a hundred times the rest, as can one method's loss.
         if panel.y_label == "trace" or (panel.subject == "loss" and axes.dataLim.ymin > 0):
             axes.set_yscale("log")
         axes.grid(alpha=0.25)
         labels = {BOUND, *(series.label for series in curves)}
-        legend |= {x.get_label(): x for x in axes.get_children() if x.get_label() in labels}
+        drawn = (*axes.get_children(), *right.get_children())
+        legend |= {x.get_label(): x for x in drawn if x.get_label() in labels}
     columns = max(1, int(figure.get_figwidth() / (0.7 + 0.07 * max(map(len, legend)))))
     place = {"loc": "outside lower center", "ncols": columns, "fontsize": 9}
     texts = figure.legend(legend.values(), ["name"] * len(legend), **place).get_texts()
     for text, name in zip(texts, legend, strict=True):  # only now, or _name would be left out
-        text.set(text=name, parse_math=False)
+        text.set(text=without_paths(name), parse_math=False)
     return figure
 
 
@@ -214,19 +260,26 @@ def draw_confusions(rows: list[Row]) -> Any:
     return figure
 
 
-def draw_picture(caption: str, rows: dict[str, Any]) -> Any:
-    """Each row is images (B, 3, S, S) in [0, 1]. Or the only one is a matrix, from -1 to 1."""
+def draw_picture(caption: str, rows: dict[str, Any], names: dict[str, list[str]]) -> Any:
+    """A row is images (B, 3, S, S) or maps (B, 1, S, S), in [0, 1], and each may have a name.
+
+    Or the only row is a matrix, from -1 to 1.
+    """
     if "matrix" in rows:
         figure = new_figure(5.6, 4.8)
         axes = figure.add_subplot(xlabel="feature of view 2", ylabel="feature of view 1")
         figure.colorbar(axes.imshow(rows["matrix"].numpy(), cmap="RdBu_r", vmin=-1, vmax=1))
     else:
-        figure = new_figure(8.5, 0.95 * len(rows) + 0.5)
-        for i, (name, row) in enumerate(rows.items(), start=1):
-            axes = figure.add_subplot(len(rows), 1, i, xticks=[], yticks=[], frame_on=False)
-            gap = (0, 0), (0, 0), (0, 0), (0, row.shape[-1] // 16)
-            strip = np.concatenate(np.pad(row.numpy(), gap, constant_values=1), axis=2)
-            axes.imshow(strip.transpose(1, 2, 0), interpolation="nearest")
-            axes.set_ylabel(name.strip(), rotation=0, ha="right", va="center", fontsize=9)
+        across = max(map(len, rows.values()))
+        figure = new_figure(max(7, across + 1.2), (1.15 if names else 1) * len(rows) + 0.5)
+        grid = figure.subplots(len(rows), across, squeeze=False)
+        for line, (name, row) in zip(grid, rows.items(), strict=True):
+            for i, (axes, image) in enumerate(zip(line, row.numpy(), strict=True)):
+                axes.set(xticks=[], yticks=[], frame_on=False)
+                axes.imshow(image.transpose(1, 2, 0), "inferno", vmin=0, vmax=1)
+                as_typed(
+                    axes.set_title(names[name][i][:16] if name in names else "", size=7, pad=2)
+                )
+            line[0].set_ylabel(name.strip(), rotation=0, ha="right", va="center", fontsize=9)
     as_typed(figure.suptitle(caption, fontsize=10))
     return figure

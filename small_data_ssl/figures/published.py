@@ -23,15 +23,21 @@ def at(places: tuple[float | str, ...], *values: float) -> Curve:
 
 
 # The I-JEPA thesis' Table 8, and its text for the random encoder.
+DEEP, NECK = at(SIZES, 58.77, 61.54, 62.63, 62.51), at(SIZES, 58.75, 63.58, 64.10, 60.56)
+SMALL = at(SIZES, 32.29, 32.44, 42.83, 54.46, 58.84, 62.58, 67.01, 69.29)  # its Table 3
 IJEPA: Curves = {
-    (*CIFAR, "ijepa"): at(SIZES, 58.77, 61.54, 62.63, 62.51),
-    (*CIFAR, "ijepa", SHALLOW): at(SIZES, 58.75, 63.58, 64.10, 60.56),
+    (*CIFAR, "ijepa"): DEEP,
+    (*CIFAR, "ijepa", SHALLOW): NECK,
     (*CIFAR, "random"): {None: 37.49},
 }
 
 # The Barlow thesis' kNN at its smoothed peak, before any cooldown: from Yan Olerinskiy's logs for
 # seed 42, and for 8,000 images from its Table 1.
 BARLOW_PEAKS = {1000: 10.0, 4000: 12.5, 8000: 15.3, 16_000: 17.5}
+
+# From a draft's figure in that thesis' repository: the mean of three seeds, which at 1,000 images
+# are 61.35, 58.89 and 59.41. At 100,000 it is one seed, after 250 epochs.
+BARLOW_CIFAR: Curve = at(SIZES[:5], 59.9, 61.2, 61.1, 59.3, 62.8) | {100_000: 71.5}
 
 BESIDE: dict[str, Curves] = {
     "curves": {
@@ -44,21 +50,20 @@ BESIDE: dict[str, Curves] = {
         ("mean_natural", "vtab", "random"): {None: 9.5},
         ("mean_specialized", "vtab", "random"): {None: 57.0},
         ("mean_structured", "vtab", "random"): {None: 21.3},
-        # A draft and a notebook in that thesis' repository: one seed, and 250 epochs at 100,000.
-        ("cifar10", "cifar10-barlow", "barlow"): {1000: 61.4, 4000: 59.9, 100_000: 71.5},
-        ("cifar10", "cifar10-barlow", "random"): {None: 40.5},
+        ("cifar10", "cifar10-barlow", "barlow"): BARLOW_CIFAR,
+        ("cifar10", "cifar10-barlow", "random"): {None: 41.45},  # beside those runs
         # The I-JEPA thesis' text on its Figure 3.
-        (*CIFAR, "ijepa"): {1000: 32.87, **IJEPA[(*CIFAR, "ijepa")]},
+        (*CIFAR, "ijepa"): {1000: 32.87, **DEEP},
         (*CIFAR, "dino"): {100_000: 79.14},
         (*CIFAR, "random"): IJEPA[(*CIFAR, "random")],
     },
+    "record": {("cifar10", "cifar10-barlow", "barlow"): BARLOW_CIFAR},
     "lr": {  # the Barlow thesis' Table 1
         ("kNN at the selected checkpoint", "", "barlow"): at(RATES, 13.9, 14.7, 15.3, 15.8, 3.9),
         ("effective rank at the budget's end", "", "barlow"): at(RATES, 55, 100, 94, 81, 8),
     },
     "overtraining": {  # Yan Olerinskiy's log for 1,000 images and seed 42
         ("knn", "", "barlow"): at(EPOCHS, 3.88, 4.74, 6.78, 10.28, 9.46, 9.62, 8.40),
-        ("effective_rank", "", "barlow"): at(EPOCHS, 7.7, 12.5, 22.4, 41.3, 59.6, 86.5, 103.5),
     },
     "peaks": {("kNN", "", "barlow"): dict(BARLOW_PEAKS.items())},
     "selection": {  # the Barlow thesis' section 4.5: "about 1.5 points"
@@ -66,11 +71,11 @@ BESIDE: dict[str, Curves] = {
     },
     "bottleneck": IJEPA,
     "predictor": {  # the I-JEPA thesis' Tables 1 and 2
-        (*CIFAR, "ijepa"): {1: 63.58, 2: 63.47, 3: 62.49, 6: 61.54},
+        (*CIFAR, "ijepa"): {1: NECK[32_000], 2: 63.47, 3: 62.49, 6: DEEP[32_000]},
         (*CIFAR, "ijepa", "--predictor-width 384"): {1: 63.49, 6: 60.17},
     },
     "small": {  # Table 3
-        (*CIFAR, "ijepa"): at(SIZES, 32.29, 32.44, 42.83, 54.46, 58.84, 62.58, 67.01, 69.29),
+        (*CIFAR, "ijepa"): SMALL,
         (*CIFAR, "ijepa", SHALLOW): at(
             SIZES, 29.32, 30.45, 44.04, 52.38, 61.52, 68.81, 70.06, 70.28
         ),
@@ -79,17 +84,20 @@ BESIDE: dict[str, Curves] = {
         (*CIFAR, "ijepa"): {50: 62.63, 100: 65.03, 150: 64.29, 200: 63.16, 250: 61.73, 300: 61.17},
     },
     "augmentation": {  # Table 5
-        (*CIFAR, "ijepa"): {16_000: 58.77, 32_000: 61.54},
+        (*CIFAR, "ijepa"): {n: DEEP[n] for n in (16_000, 32_000)},
+        (*CIFAR, "ijepa", "--arch small"): {16_000: SMALL[16_000]},
+        (*CIFAR, "ijepa", "--arch small --jitter 0.25 --blur"): {16_000: SMALL[16_000] - 0.64},
         (*CIFAR, "ijepa", "--jitter 0.25 --blur"): {16_000: 58.50, 32_000: 61.62},
     },
     "updates": {  # Table 6, at each run's last epoch
-        (*CIFAR, "ijepa", "n=32000"): {944: 56.62},
-        (*CIFAR, "ijepa", SHALLOW, "n=32000"): {944: 57.92},
-        (*CIFAR, "ijepa", SHALLOW, "n=16000"): {1888: 52.52},
+        (*CIFAR, "ijepa", "n=32000"): {300: DEEP[32_000], 944: 56.62},
+        (*CIFAR, "ijepa", SHALLOW, "n=32000"): {300: NECK[32_000], 944: 57.92},
+        (*CIFAR, "ijepa", SHALLOW, "n=16000"): {300: NECK[16_000], 1888: 52.52},
     },
     "diagnostics": {  # Table 7
-        (column, "", "ijepa", *flags): {300: value}
+        (*(CIFAR if column == "probe" else (column, "")), "ijepa", *flags): {300: value}
         for column, values in {
+            "probe": (62.64, 62.13),
             "knn": (15.51, 17.20),
             "monitor_knn": (49.02, 49.98),
             "effective_rank": (55.41, 47.12),
@@ -108,8 +116,8 @@ BESIDE: dict[str, Curves] = {
     },
 }
 
-# The critical-periods paper has other data and larger models, so it gets panels of its own. These
-# are keyed by the panel's title, and the series.
+# The critical-periods paper's earlier version has other data and larger models, so it gets panels
+# of its own. These are keyed by the panel's title, and the series.
 APART: dict[str, Curves] = {
     "fisher": {  # its Table 2
         ("closure on fMoW", "epoch of 1,000"): {

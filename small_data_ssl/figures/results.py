@@ -1,20 +1,24 @@
 """Probe tables and run folders, read into rows; and the series and points that figures make."""
 
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from statistics import stdev
 from typing import NamedTuple
 
 from small_data_ssl import run_folder, scores
 from small_data_ssl.cli import InputError, note
 from small_data_ssl.images.sources import NAMED
-from small_data_ssl.tables import Row, number
+from small_data_ssl.tables import Row, number, read_csv, read_table
 
 RUN = ("method", "n", "seed", "flags", "deficit", "code", "source")  # equal in one experiment
 SHARED = ("--data", "--arch", "--image-size", "--patch-size")  # told apart across methods too
 UNTRAINED, INITIAL, PUBLISHED = "untrained", "its starting weights", "published"
 CLOSURE, LEVEL = "closure", "levels off with no hump"  # of a Fisher trace: vertical marks
+PEAK, SELECTED = "its peak", "selected"  # a vertical mark, and a star
+AT_RIGHT = "right axis"
 
 
 class Panel(NamedTuple):
@@ -23,19 +27,22 @@ class Panel(NamedTuple):
     y_label: str
     protocol: str = ""
     test: str = ""  # which images were scored
+    spread: str = "range"  # of the seeds; or their mean's "standard error" or "95% interval"
+    right_label: str = ""  # for the series that are AT_RIGHT
 
 
 class Series(NamedTuple):
     method: str
     details: str = ""  # what sets it apart from the method's other series
     kind: str = ""  # UNTRAINED and so on, which are drawn in the style of their plain series
+    name: str = ""  # the user's, in place of the first two
 
     def but(self, detail: str) -> "Series":
         return self._replace(details=f"{self.details}, {detail}")
 
     @property
     def label(self) -> str:
-        name = self.method + self.details
+        name = self.name or self.method + self.details
         if self.kind == PUBLISHED:
             return f"{PUBLISHED}: {name}"
         return f"{name}, {self.kind}" if self.kind else name
@@ -50,6 +57,15 @@ class Point(NamedTuple):
     y: float | None  # None for a vertical mark
     is_bound: bool = False  # its run's kNN was still rising, so it is a lower bound
     papers_vit: str = ""  # its encoder, if that and its images are as in the papers
+    seed: str = ""
+
+
+def margin(values: Collection[float]) -> float:
+    """Half the width of a 95% interval for their mean, by Student's t."""
+    if not (freedom := len(values) - 1):
+        return 0
+    t = 1.96 + 2.4 / freedom + 2.8 / freedom**2 + 5.5 / freedom**4  # to within 3%
+    return t * stdev(values) / math.sqrt(len(values))
 
 
 class Results:
@@ -59,8 +75,9 @@ class Results:
         if missing := [path for path in paths if not path.exists()]:
             raise InputError(f"{missing[0]} does not exist")
         paths, self.score = list({path.resolve(): path for path in paths}.values()), score
-        self.runs = one_for_each_seed([read_run(path) for path in paths if path.is_dir()])
-        rows = one_for_each_seed([row for p in paths if not p.is_dir() for row in read_scores(p)])
+        logs = [path for path in paths if path.is_dir() or "step" in read_table(path).header]
+        self.runs = one_for_each_seed([*map(read_run, logs)])
+        rows = one_for_each_seed([row for p in paths if p not in logs for row in read_scores(p)])
         self.tasks = [row for row in rows if not is_mean(row)]
         # A bundle is shown by its means, where it has more than one task.
         bundles = {row.get("data") for row in rows if is_mean(row)}
@@ -83,19 +100,19 @@ class Results:
     def series(self, row: Row, but: str = "") -> Series:
         """With all that tells this row from its method's others, so that only seeds are averaged.
 
-        `but` is on the x axis.
+        `but` is on the x axis, and may be several words.
         """
         others = [settings(flags) for flags in self.varies(row, "method", "flags")]
         anyone = [] if is_baseline(row) else self.every_setting
         own = [
             f"{name} {value}".strip()
             for name, value in row["settings"].items()
-            if name != but
+            if name not in but.split()
             and any(x.get(name) != value for x in others + (anyone if name in SHARED else []))
         ]
         if row.get("deficit") and but != "deficit":
             own.append(f"--deficit {row['deficit']}")
-        if but != "n" and len(self.varies(row, "method", "n")) > 1:
+        if "n" not in but.split() and len(self.varies(row, "method", "n")) > 1:
             own.append(f"n={row['n']}")
         scored = "method", "flags", "test", "protocol"  # of a run, the last two are None
         for column in ("pool", "arch", "image_size", "code", "source"):
@@ -105,7 +122,7 @@ class Results:
 
     def accuracy(self, row: Row, x_label: str, x: float | str | None, series: Series) -> Point:
         panel = task_panel(row, x_label, f"accuracy, {self.score} epoch (%)")
-        return Point(panel, series, x, float(row[self.score]), False, papers_vit(row))
+        return Point(panel, series, x, float(row[self.score]), False, papers_vit(row), row["seed"])
 
     def levels(self, x_label: str) -> Iterator[Point]:
         for row in filter(is_plain, self.baselines):
@@ -133,8 +150,16 @@ def read_scores(path: Path) -> list[Row]:
     return rows
 
 
-def read_run(folder: Path) -> Row:
-    about, log = run_folder.load_records(folder)
+def read_run(path: Path) -> Row:
+    """A run's folder; or a log alone, which is named for its file."""
+    folder = path if path.is_dir() else path.parent
+    file = path / "log.csv" if path.is_dir() else path
+    if file.exists() and not (file.name == "log.csv" and (folder / "run.json").exists()):
+        name = f"{folder.resolve().name} {file.stem}".removesuffix(" log")
+        about: Row = {"method": name, "flags": "", "config": {"n": 0, "seed": 0}}
+        log = read_csv(file, ("step", "epoch", "phase"), "a run's log")
+    else:
+        about, log = run_folder.load_records(folder)
     found = {"settings": settings(about["flags"]), "log": log, "folder": folder}
     return about["config"] | about | found
 
@@ -149,9 +174,11 @@ def one_for_each_seed(rows: list[Row]) -> list[Row]:
         same = (str(row.get(column) or "") for column in sorted(columns))
         groups.setdefault((file.name, *same), {})[row.get("weights") or row["place"]] = row
     for first, *others in (group.values() for group in groups.values()):
-        for row in others:
-            row["apart"] = f"({row['place']}{', replaced' * bool(row.get('replaced'))})"
-            note(f"warning: {first['place']} and {row['place']} have one seed twice: not averaged")
+        for i, row in enumerate(others, start=2):
+            row["apart"] = f"(run {i}{', replaced' * bool(row.get('replaced'))})"
+            note(
+                f"warning: run {i}, {row['place']}, has the seed of {first['place']}: not averaged"
+            )
     return [row for group in groups.values() for row in group.values()]
 
 

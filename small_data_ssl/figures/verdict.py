@@ -17,6 +17,7 @@ from small_data_ssl.figures.results import (
     at_start,
     is_baseline,
     is_final,
+    margin,
 )
 from small_data_ssl.tables import Row
 
@@ -62,14 +63,6 @@ class Entry:
         return max(self.seeds_range, 2 * variance**0.5)
 
 
-def margin(differences: np.ndarray) -> float:
-    """Half the width of a 95% interval for their mean, by Student's t."""
-    if not (freedom := len(differences) - 1):
-        return 0
-    t = 1.96 + 2.4 / freedom + 2.8 / freedom**2 + 5.5 / freedom**4  # to within 3%
-    return t * float(differences.std(ddof=1)) / math.sqrt(len(differences))
-
-
 def lead(a: Entry, b: Entry) -> tuple[float, float]:
     """a's lead over b, and its margin. Both met the same test images and draws, so it is paired.
 
@@ -80,7 +73,7 @@ def lead(a: Entry, b: Entry) -> tuple[float, float]:
     rows, columns = a.rows + b.rows, ("by_fold", "by_draw")
     if not all(row.get(column) for row in rows for column in columns):
         return gap, math.hypot(a.noise, b.noise)  # an earlier release's rows cannot be paired
-    paired = math.hypot(*(margin(a.parts(column) - b.parts(column)) for column in columns))
+    paired = math.hypot(*(margin((a.parts(c) - b.parts(c)).tolist()) for c in columns))
     return gap, max(paired, a.seeds_range, b.seeds_range, 300 / a.count)
 
 

@@ -94,7 +94,7 @@ def list_arrays(path: Path, column: str | None) -> tuple[Layout, Callable[[str],
         if len(given) != shape[0]:
             raise InputError(f"{path}: {key} has {shape[0]} images, but {len(given)} labels")
         given = given.reshape(len(given), given[:1].size)
-        if given.shape[1] > 1 and column in map(str, range(given.shape[1])):
+        if given.shape[1] > 1 and column in [*map(str, range(given.shape[1]))]:
             given = given[:, [int(str(column))]]
         if given.shape[1] > 1 and (given.sum(axis=1) == 1).all():  # one column for each class
             given = given.argmax(axis=1)[:, None]

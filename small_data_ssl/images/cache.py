@@ -67,6 +67,9 @@ def decode(
                     old.unlink()
                 with atomic(report_path) as report_file, atomic(pixels_path) as pixels_file:
                     report = write_pixels(pixels_file, names, open_image, size, source.name, how)
+                    if not report["keys"]:  # the fault may be this machine's, so keep no record
+                        cause = f"{names[0]}: {report['skipped'][names[0]]}"
+                        raise InputError(f"none of the images of {source} could be read; {cause}")
                     thumbnails = np.array(report.pop("thumbnails")).reshape(-1, 16, 16, 3)
                     report["copies"] = [] if layout.is_published else near_copies(thumbnails)
                     report_file.write_text(json.dumps(report))
@@ -89,7 +92,7 @@ def decode(
     family_of = families(report["keys"], report["copies"], [*map(layout.groups.get, paths)])
     each = torch.tensor(labels), np.array(paths, object), torch.tensor(report["keys"]), family_of
     about = layout.classes, report["scales"], original, layout.is_published, layout.advice
-    images = Images(store, rows := torch.arange(len(store)), *each, *about)
+    images = Images(*(store, rows := torch.arange(len(store)), *each, *about))
     return {s: images[part] for s, part in zip(kept, rows.split(counts), strict=True) if len(part)}
 
 

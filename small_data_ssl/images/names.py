@@ -138,7 +138,7 @@ def folder_classes(
     if not classes and depth:  # one folder is no labelling, unless another split shows it to be
         others = [names_at(f, class_depth(f)) for split, f in folders.items() if split != "train"]
         classes = {n for n in names_at(train, depth - 1) if any(n in other for other in others)}
-    found = {}
+    found: dict[tuple[str, Folder], str] = {}
     for split in folders.keys() - {"unlabelled"} if classes else ():
         at = (
             depth if split == "train" and len(classes) > 1 else class_depth(folders[split], classes)

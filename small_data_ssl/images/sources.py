@@ -84,6 +84,17 @@ def for_prediction(
     return train, new
 
 
+def for_pictures(source: str, size: int, cache: str, how: Reading) -> Images:
+    """One file, or the training images of a set, or whichever it has."""
+    if is_image(source) and (path := Path(os.path.abspath(source))).is_file():
+        layout = Layout("one image", {"train": [(path.name, UNLABELLED)]})
+        return decode(path, stamp(path), layout, path.parent.joinpath, size, Path(cache), how)[
+            "train"
+        ]
+    _, splits = next(each_task(source, size, cache, how))
+    return splits.get("train") or next(iter(splits.values()))
+
+
 def is_vtab(source: str, cache: str) -> bool:
     if source in NAMED:
         return source == "vtab"

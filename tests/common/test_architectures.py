@@ -1,18 +1,19 @@
-"""ResNet-50, ViT-B/16, LayerScale, and which methods take which."""
+"""The convolutional encoders, ViT-B/16, LayerScale, and which methods take which."""
 
 import importlib
 
+import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import METHODS, read_csv, scrambled, train
+from helpers import METHODS, assert_identical, read_csv, scrambled, train
 
 import common
 import fisher
 import probe
 from small_data_ssl.cli import InputError
 
-VIT_ONLY = {"mae", "ijepa", "extras.dinov2", "extras.frugal"}
+VIT_ONLY = {"mae", "ijepa", "extras.dinov2"}
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_a_resnet_is_refused_only_by_methods_that_need_patches(method):
             ):
                 script.Model(cfg)
         else:
-            assert sum(p.numel() for p in script.Model(cfg).parameters()) > 23_508_032
+            assert sum(p.numel() for p in script.Model(cfg).parameters()) >= 23_508_032
 
 
 def test_a_resnets_blocks_start_as_the_identity():
@@ -74,3 +75,54 @@ def test_patch_size_and_layer_scale_survive_a_checkpoint(data):
     assert encoder.grid == 2 and encoder.blocks[0].ls1.gamma[0].item() == pytest.approx(
         0.1, abs=0.01
     )
+
+
+CONV = "--arch conv --image-size 16 --epochs 2 --min-cooldown-steps 1"
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_that_needs_no_patches_trains_a_convnet_with_muon(method, data):
+    if method in VIT_ONLY:
+        with pytest.raises(InputError, match="needs a ViT, not --arch conv"):
+            train(data, flags=CONV, method=method)
+        return
+    run = train(data, flags=f"{CONV} --muon --schedule cosine --eval-every 0", method=method)
+    before, after = (torch.load(run / name)["encoder"] for name in ("epoch_0000.pt", "final.pt"))
+    assert not torch.equal(before["blocks.0.0.weight"], after["blocks.0.0.weight"])
+    assert torch.equal(before["filters"], after["filters"])
+
+
+def test_a_convnets_features_are_a_half_whitened_pca_of_its_own_training_images():
+    decomposition = pytest.importorskip("sklearn.decomposition")
+    pixels = torch.randint(256, (240, 3, 16, 16), dtype=torch.uint8)
+    net = common.ConvNet(16)
+    fitted = net.fitted(pixels, torch.autocast("cpu", enabled=False))
+    assert net.pool == "mean" and not net.axes.any()  # the one that trains is left alone
+    ours = common.features(fitted, pixels)
+    torch.testing.assert_close(common.features(fitted, pixels, mirror=True), ours)
+    fitted.pool = "grid"
+    pca = decomposition.PCA(192, svd_solver="full")
+    theirs = pca.fit_transform(common.features(fitted, pixels).double())
+    theirs /= pca.explained_variance_**0.25
+    theirs *= 0.3 / theirs.std()
+    np.testing.assert_allclose(ours @ ours.T, theirs @ theirs.T, atol=0.01)
+
+
+def test_a_convnet_resumes_and_every_evaluator_reads_it(data):
+    unbroken = train(data, "unbroken", f"{CONV} --epochs 3")
+    train(data, "run", CONV)
+    run = train(data, "run", f"{CONV} --epochs 3")
+    assert_identical(*(torch.load(r / "final.pt")["encoder"] for r in (run, unbroken)))
+    flags = ["--data", str(data), "--epochs", "1"]
+    probe.main(["run/final.pt", "random", *flags, "--protocol", "cifar10-barlow", "finetune"])
+    probe.main(["run/final.pt", "run/last.pt", *flags, "--pool", "grid"])
+    probe.main(["run/final.pt", *flags, "--layers"])
+    probe.main(["run/final.pt", *flags, "--protocol", "distill", "--teacher", "run/epoch_0002.pt"])
+    pools = [row["pool"] for row in read_csv("runs/probe.csv")]
+    assert pools == ["pca", "mean"] * 2 + ["grid"] * 2 + ["mean"] * 4
+    for estimator in ("batch", "image"):
+        fisher.main(["run", "--batches", "2", "--estimator", estimator, "--out", "trace.csv"])
+        assert float(read_csv("trace.csv")[0]["share_block_3"]) > 0
+    start = torch.load(train(data, "next", f"{CONV} --init run/final.pt") / "epoch_0000.pt")
+    name = "blocks.2.0.weight"
+    assert torch.equal(start["encoder"][name], torch.load(run / "final.pt")["encoder"][name])

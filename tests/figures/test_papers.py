@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, drawn
 
+import common
 import plot
 from small_data_ssl.figures import curves
 from small_data_ssl.tables import write_csv
@@ -60,11 +61,61 @@ def test_lr_has_the_knn_that_was_rewound_to_and_the_last_rank():
 
 
 def test_selection_has_each_monitor_against_its_peak_and_the_gain():
-    log = [(1, "stable", {"knn": 2, "monitor_knn": 5}), (2, "stable", {"knn": 4, "monitor_knn": 4})]
+    log = [(1, "stable", {"knn": 2, "monitor_knn": 5}), (2, "stable", {"knn": 6, "monitor_knn": 3})]
     scores = table({"last": 30}, {"last": 32, "checkpoint": "a/final_monitor.pt"})
-    monitors, gain = lines("selection", run("a", log), scores).values()
-    assert monitors == {"knn": {1: 50, 2: 100}, "monitor_knn": {1: 100, 2: 80}}
+    monitors, gain = lines(
+        "selection", run("a", log, n=64_000), run("b", log[:1], n=100_000), scores
+    ).values()
+    assert [monitors["knn"], monitors["monitor_knn"]] == [{1: 50, 2: 100}, {1: 100, 2: 80}]
+    assert [*monitors["knn, its peak"], *monitors["monitor_knn, its peak"]] == [2, 1]
     assert gain == {"barlow": {8: 2}}
+
+
+def test_the_schedule_has_the_cooldown_as_a_branch():
+    log = [(1, "warmup", {"lr": 1}), (4, "stable", {"lr": 2}), (3, "cooldown", {"lr": 0.5})]
+    assert lines("schedule", run("a", log))["lr"] == {
+        "barlow": {1: 1, 4: 2},
+        "barlow, cooldown": {3: 0.5},
+    }
+
+
+def test_overtraining_is_smoothed_and_stars_the_checkpoint_that_wsd_selects():
+    knn = [3, 12, 3, 9, 9, 9, 3]
+    log = [(e, "stable", {"knn": k, "effective_rank": e}) for e, k in enumerate(knn, 1)]
+    left, right = lines("overtraining", run("a", log)).values()
+    assert [*left["barlow, seed 1"].values()] == [3, 7.5, 6, 8, 7, 9, 7]
+    assert left["barlow, seed 1, selected"] == {common.best_evaluation(knn) + 1: 9}
+    assert right == {"effective rank of barlow, right axis": {e: e for e in range(1, 8)}}
+
+
+def test_the_bottleneck_has_standard_errors_and_differences(capsys):
+    found = {"": (50, 54), "--predictor-depth 1": (53, 55)}
+    rows = ({"flags": f, "seed": s, "last": y} for f in found for s, y in enumerate(found[f]))
+    _, differences = plot.main(["bottleneck", table(*rows)]).axes
+    assert differences.lines[0].get_ydata().tolist() == [2]
+    assert "52  (standard error: 50 to 54, 2 runs)  sd 2.8" in capsys.readouterr().out
+
+
+def test_updates_have_the_runs_of_equal_epochs_as_levels():
+    (panel,) = lines("updates", table({"last": 61}, {"last": 56, "flags": "--steps 9"})).values()
+    assert panel == {"barlow, at equal epochs": {0: 61, 1: 61}, "barlow": {9: 56}}
+
+
+def test_transfer_is_relative_to_the_final_checkpoint_and_lies_under_the_trace():
+    folder = run("a", [(9, "cosine", {"loss": 1})])
+    write_csv(
+        Path("a/fisher.csv"), [{"epoch": e, "trace": t} for e, t in ((0, 99), (3, 4), (9, 2))]
+    )
+    early = {"checkpoint": "a/epoch_0003.pt", "epoch": 3}
+    rows = (
+        {"last": 50},
+        early | {"last": 56},
+        {"last": 9, "task": "u"},
+        early | {"last": 7, "task": "u"},
+    )
+    left, right = lines("transfer", table(*rows), folder).values()
+    assert left == {"t, linear": {3: 6, 9: 0}, "u, linear": {3: -2, 9: 0}}
+    assert right == {"Fisher trace, right axis": {3: 4, 9: 2}}
 
 
 def test_the_predictors_depth_is_an_axis_and_its_width_a_series():

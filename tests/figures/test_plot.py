@@ -4,13 +4,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import METHODS, drawn, for_pretraining, scrambled
+from helpers import METHODS, drawn, for_pretraining, save, scrambled
 
 import common
 import mae
 import plot
 from small_data_ssl import augment
 from small_data_ssl.cli import InputError
+from small_data_ssl.images.shapes import draw_shapes
 from small_data_ssl.tables import write_csv
 
 
@@ -94,11 +95,12 @@ def test_bad_input_is_named(flags, cause):
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_shows_its_views(method, finished):
     figure = plot.main(["views", str(finished(method) / "final.pt")])
-    rows = [axes.images[0].get_array() for axes in figure.axes]
+    images = [axes.images[0].get_array().tobytes() for axes in figure.axes]
+    rows = [tuple(images[i : i + plot.SHOWN]) for i in range(0, len(images), plot.SHOWN)]
     expected = {"dino": 7, "extras.dinov2": 9, "mae": 4, "ijepa": 5, "extras.frugal": 5}.get(
         method, 3
     )
-    assert len(rows) == expected and len({row.tobytes() for row in rows}) == expected
+    assert len(rows) == expected and len(set(rows)) == expected
 
 
 @pytest.fixture
@@ -109,24 +111,28 @@ def subject(data):
 
 
 def test_a_perfect_decoder_reconstructs_the_view(subject, monkeypatch):
-    view, visible, hidden = subject.model.views(subject.first)
+    view, visible, hidden = subject.model.views(subject.first.pixels / 255)
     truth = common.take(common.patchify(view, 8), hidden)
     truth = (truth - truth.mean(2, keepdim=True)) / (truth.var(2, keepdim=True) + 1e-6).sqrt()
     monkeypatch.setattr(subject.model, "views", lambda _: (view, visible, hidden))
     monkeypatch.setattr(subject.model.decoder, "forward", lambda *_: truth)
-    caption, rows = plot.reconstructions(subject)
+    caption, rows, _ = plot.reconstructions(subject)
     torch.testing.assert_close(rows["painted in"], rows["view"])
     assert torch.isclose(rows["encoder sees"], rows["view"]).float().mean() == pytest.approx(
         0.25, abs=0.01
     )
     assert "come from the original" in caption
+    monkeypatch.setattr(subject.model.decoder, "forward", lambda *_: 0 * truth)
+    torch.testing.assert_close(
+        plot.reconstructions(subject).rows["painted in"], rows["patch means alone"]
+    )
 
 
 def test_attention_is_timms(subject):
     timm = pytest.importorskip("timm.models.vision_transformer")
     theirs = timm.VisionTransformer(32, 8, embed_dim=64, depth=4, num_heads=2, num_classes=0)
     theirs.load_state_dict(subject.encoder.state_dict())
-    seen, last, images = [], theirs.blocks[-1].attn, augment.normalize(subject.first)
+    seen, last, images = [], theirs.blocks[-1].attn, augment.normalize(subject.first.pixels / 255)
     last.fused_attn = False
     last.attn_drop.register_forward_hook(lambda _, __, weights: seen.append(weights))
     theirs(images)
@@ -135,10 +141,54 @@ def test_attention_is_timms(subject):
     )
 
 
-def test_neighbours_are_the_nearest_other_images(subject):
-    x, (_, rows) = common.features(subject.encoder, subject.images), plot.neighbours(subject)
-    second = (x - x[3]).norm(dim=1).argsort()[2]
-    assert torch.equal(rows["neighbour 2"][3], subject.images.pixels[second] / 255)
+def test_neighbours_are_the_nearest_other_images_and_have_their_classes_names(subject):
+    x, (_, rows, names) = common.features(subject.encoder, subject.images), plot.neighbours(subject)
+    second = subject.images[(x - x[3]).norm(dim=1).argsort()[2:3]]
+    assert torch.equal(rows["neighbour 2"][3], plot.sharp(second)[0])
+    assert names["neighbour 2"][3] == second.names[0].split("/")[1]
+    assert not torch.equal(rows["neighbour 1"], rows["neighbour 1,\nuntrained"])
+
+
+def test_an_attention_map_holds_nothing_of_the_image(subject):
+    maps = plot.attention(subject).rows["head 2"]
+    weights = plot.attention_weights(subject.encoder, augment.normalize(subject.first.pixels / 255))
+    torch.testing.assert_close(maps[0, 0, ::8, ::8].flatten(), weights[0, 1] / weights[0, 1].max())
+
+
+@pytest.fixture
+def photos():
+    for i in range(3):
+        save(f"photos/holiday {i}.jpg", draw_shapes(str(i)).resize((90, 60)))
+    return "photos"
+
+
+def titles(figure):
+    return [axes.get_title() for axes in figure.axes]
+
+
+@pytest.mark.parametrize("picture", ["neighbours", "attention", "reconstructions"])
+def test_a_picture_takes_any_images(picture, finished, photos):
+    command = [picture, str(finished("mae") / "final.pt"), "--data"]
+    assert len(plot.main([*command, photos]).axes) == 3 * {"attention": 3}.get(picture, 4)
+    if picture == "neighbours":
+        assert titles(plot.main([*command, photos, "--query", "holiday 2.jpg"]))[0] == "holiday 2"
+        assert titles(plot.main([*command[:2], "--query", "class3", "class1"]))[:2] == [
+            "class3",
+            "class1",
+        ]
+        with pytest.raises(InputError, match="--query cat is no class and no image"):
+            plot.main([*command, photos, "--query", "cat"])
+    else:
+        assert plot.main([*command, "photos/holiday 1.jpg"]).axes
+
+
+def test_two_pictures_take_a_timm_model(hub, photos):
+    name = "timm:test_vit.r160_in1k"
+    assert len(plot.main(["neighbours", name, "--data", photos]).axes) == 3 * 4
+    maps = plot.main(["attention", name, "--data", photos]).axes[3:]
+    assert len(maps) == 3 * hub.create_model("test_vit").blocks[0].attn.num_heads
+    with pytest.raises(InputError, match="needs a ViT"):
+        plot.main(["attention", "timm:test_resnet.r160_in1k", "--data", photos])
 
 
 def test_the_correlation_matrix_is_barlows_alone(finished):

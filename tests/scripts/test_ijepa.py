@@ -125,7 +125,8 @@ def test_diagnostics_equal_their_definitions():
     assert ours["cka"] == pytest.approx(
         (k * m).sum() / np.sqrt((k * k).sum() * (m * m).sum()), 1e-4
     )
-    assert ours["ridge_gap"] == pytest.approx(((fitted - y) ** 2 - (p - y) ** 2).mean(), 1e-4)
+    own_error = (predictions - model.answers(view, targets)).square().mean().item()
+    assert ours["ridge_gap"] == pytest.approx(((fitted - y) ** 2).mean() - own_error, 1e-4)
 
 
 # Masks

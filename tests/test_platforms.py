@@ -1,0 +1,257 @@
+"""A run's first minute, and other people's machines, each played by a stand-in."""
+
+import http.server
+import io
+import os
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import ROOT, load, read_csv, run_script, save, toy_flags, train
+from PIL import Image
+
+import common
+from benchmarks import gpu_check, memory
+from small_data_ssl import cli, machine
+from small_data_ssl.cli import InputError
+from small_data_ssl.images import archives
+
+needs_a_shell = pytest.mark.skipif(sys.platform == "win32", reason="its stand-ins are sh scripts")
+
+
+def follow(advice):
+    _, script, *words = shlex.split(advice)
+    run_script(script, words)
+
+
+def test_a_gpus_run_on_a_cpu_says_so_before_any_work_and_its_advice_works(
+    data, monkeypatch, capsys
+):
+    flags = f"--data {data} --arch tiny --n 8 --steps 2 --seed 3 --out run"
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(common.Monitor, "evaluate", lambda *_: sys.exit())
+        run_script(ROOT / "moco.py", flags.split())
+    said = capsys.readouterr().err
+    assert "meant for a GPU" in said
+    follow(said.partition("for a CPU: ")[2].splitlines()[0])
+    config = torch.load("run_small/final.pt")["config"]
+    assert (config["arch"], config["n"], config["steps"], config["seed"]) == ("micro", 8, 2, 3)
+    assert "meant for a GPU" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_a_run_ends_with_a_command_that_works(data, has_labels, capsys):
+    images = shutil.copytree(
+        data if has_labels else data / "train/class0", Path("my set").absolute()
+    )
+    train(images, None, "--n 8 --epochs 1 --min-cooldown-steps 1")
+    follow(capsys.readouterr().err.splitlines()[-1].removeprefix("next: "))
+    assert (
+        len(read_csv("runs/probe.csv")) == 2 if has_labels else Path("runs/neighbours.png").exists()
+    )
+
+
+@pytest.mark.parametrize("step", [0, 3])
+def test_out_of_memory_names_a_batch_that_works(data, step, monkeypatch):
+    backward, flags = common.Run.backward, toy_flags("barlow", data, "run")
+
+    def small_card(run, loss):
+        if run.batch_size > 4 and run.state.step == step:
+            raise torch.OutOfMemoryError
+        backward(run, loss)
+
+    monkeypatch.setattr(common.Run, "backward", small_card)
+    monkeypatch.setattr(common, "SAVING_SHARE", float("inf"))
+    with pytest.raises(SystemExit, match="^error: out of memory; try --batch-size 4") as end:
+        run_script(ROOT / "barlow.py", flags)
+    run_script(ROOT / "barlow.py", [*flags, *str(end.value).partition("try ")[2].split()])
+    assert Path("run/final.pt").exists()
+
+
+def test_a_slow_knn_shows_progress(monkeypatch, capsys):
+    clock = iter(range(0, 10**6, 4))
+    monkeypatch.setattr("tqdm.std.time", lambda: next(clock))
+    common.features(common.ViT("micro", 8), torch.zeros(1000, 3, 8, 8, dtype=torch.uint8))
+    assert "1/2" in capsys.readouterr().err
+
+
+def program(name, text):
+    Path("bin").mkdir(exist_ok=True)
+    (path := Path("bin", name).absolute()).write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+@needs_a_shell
+@pytest.mark.parametrize(
+    ("answer", "build"), [("echo 8.6", "auto"), ("echo 6.1", "cu126"), ("exit 9", "")]
+)
+def test_a_card_that_torch_cannot_use_stops_with_the_line_that_mends_it(answer, build, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(program('nvidia-smi', answer)).parent}:{os.environ['PATH']}")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert machine.pick_device().type == "cpu"  # conftest.py hides the card
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert machine.pick_device("cpu").type == "cpu"
+    if not build:  # a driver's tools, and no card
+        assert machine.pick_device().type == "cpu"
+        return
+    with pytest.raises(InputError, match=f"--device cpu.*--python .*--torch-backend {build} torch"):
+        machine.pick_device()
+
+    def no_kernel(*_, **__):
+        raise RuntimeError("no kernel image is available")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    with pytest.raises(InputError, match=f"no kernel image.*--torch-backend {build}"):
+        machine.pick_device()
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "precision"),
+    [
+        ("GeForce RTX 4070", (8, 9), "bf16"),
+        ("Tesla T4", (7, 5), "fp16"),
+        ("GeForce RTX 2060", (7, 5), "fp16"),
+        ("GeForce GTX 1660 Ti", (7, 5), "fp32"),
+        ("NVIDIA T1000", (7, 5), "fp32"),
+        ("Tesla P40", (6, 1), "fp32"),
+    ],
+)
+def test_fp16_is_only_for_tensor_cores(name, capability, precision, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: capability >= (8, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert machine.pick_precision(torch.device("cuda")) == precision
+
+
+PIP = "import sys; print('pip', *sys.argv[1:], file=open('calls', 'a'))"
+NEEDED = {"torch": "2.6.0+cu118", "torchvision": "0.21", "pillow": "10.1", "filelock": "3.13"}
+NEEDED |= dict.fromkeys("charset_normalizer numpy tqdm matplotlib".split(), "9")
+
+
+@needs_a_shell
+@pytest.mark.parametrize(
+    ("target", "change", "extras"),
+    [
+        ("demo", {}, None),
+        ("demo", {"pillow": "9.5"}, "[plot]"),
+        ("demo", {"matplotlib": None}, "[plot]"),
+        ("own", {}, "[plot,pretrained,tiff]"),
+    ],
+)
+def test_run_all_keeps_the_torch_that_is_there_and_needs_no_ensurepip(target, change, extras):
+    """In a bare Python, which has only the packages' names, and a pip that notes its calls."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "base"], check=True)
+    (site,) = Path("base").glob("lib/*/site-packages")
+    for name, version in (NEEDED | change).items():
+        if version:
+            (site / f"{name}-{version}.dist-info").mkdir()
+            (site / f"{name}-{version}.dist-info/METADATA").write_text(
+                f"Name: {name}\nVersion: {version}"
+            )
+    (site / "torch.py").write_text("mine = 'kept'")
+    (site / "pip.py").write_text(PIP)
+    Path("copy").mkdir()
+    for name in ("run_all.sh", "pyproject.toml"):
+        shutil.copy(ROOT / name, "copy")
+    Path("copy/experiments.py").write_text("import torch; print(torch.mine)")
+    environment = os.environ | {"PYTHON": os.path.abspath("base/bin/python"), "PYTHONPATH": ""}
+    done = subprocess.run(["bash", "copy/run_all.sh", target], env=environment, capture_output=True)
+    assert done.stdout == b"kept\n", done.stderr
+    assert (
+        Path("calls").read_text().endswith(f"copy{extras}\n")
+        if extras
+        else not Path("calls").exists()
+    )
+
+
+def test_a_decode_that_read_nothing_is_not_cached(monkeypatch):
+    save("set/1.png", 1)
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(InputError, match="none of.*1.png.*transparency"),
+    ):
+        patch.delattr(Image.Image, "has_transparency_data")  # as before Pillow 10.1
+        load("set")
+    assert len(load("set")["train"]) == 1
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_checkout_for_windows_keeps_the_scripts_line_endings():
+    for name in (".gitattributes", "run_all.sh"):
+        shutil.copy(ROOT / name, name)
+    for command in ("init -q", "add .", "checkout-index -a --prefix=out/"):
+        subprocess.run(["git", "-c", "core.autocrlf=true", *command.split()], check=True)
+    assert Path("out/run_all.sh").read_bytes() == Path("run_all.sh").read_bytes()
+
+
+def test_output_is_utf8_in_a_pipe_of_cp1252(monkeypatch):
+    for name in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, name, io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    cli.launch(lambda: (print("José 猫"), cli.note("猫")))
+    assert [s.buffer.getvalue().decode().strip() for s in (sys.stdout, sys.stderr)] == [
+        "José 猫",
+        "猫",
+    ]
+
+
+def test_a_cut_download_says_so(monkeypatch):
+    class Cut(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 1000\r\n\r\nonly this")
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Cut) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/a.zip"
+        monkeypatch.setitem(archives.DOWNLOADS, "vtab", ("0" * 64, url))
+        with pytest.raises(InputError, match="cut off"):
+            archives.download("vtab", Path("cache"))
+
+
+@pytest.mark.parametrize(
+    ("folder", "cache"), [("/content/drive/MyDrive/x", "/content/data"), ("/x", "data")]
+)
+def test_the_cache_stays_off_google_drive(folder, cache, monkeypatch):
+    monkeypatch.setattr(os, "getcwd", lambda: folder)
+    assert runpy.run_path(cli.__file__)["CACHE"] == cache
+
+
+def test_gpu_check_skips_what_cannot_compile(monkeypatch):
+    args = SimpleNamespace(device="cpu", flags=[], compiles=False)
+    monkeypatch.setattr(
+        gpu_check.speed, "measure", lambda a: [{"matmul_share": 0.5, "case": c} for c in a.cases]
+    )
+    result = gpu_check.benchmark(args)
+    assert (
+        result["passed"] and "tuned" not in str(result) and "skipped" in gpu_check.gradients(args)
+    )
+
+
+@pytest.mark.parametrize("gain", [1, 1.05])
+def test_gpu_check_finds_one_wrong_gradient(gain, monkeypatch):
+    def compiled(model, mode):
+        if mode == "on":
+            model.encoder.blocks[1].norm1.weight.register_hook(lambda gradient: gain * gradient)
+        return model
+
+    monkeypatch.setattr(machine, "compiled", compiled)
+    flags = "--arch micro --image-size 16 --batch-size 8".split()
+    args = SimpleNamespace(device="cpu", flags=flags, compiles=True)
+    assert gpu_check.gradients(args)["passed"] == (gain == 1)
+
+
+def test_the_memory_count_follows_what_is_alive():
+    with memory.Peak() as peak:
+        kept = torch.zeros(1000)
+        for _ in range(5):
+            kept.view(10, 100) + 1
+    assert peak.bytes == 2 * 4000
