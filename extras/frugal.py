@@ -1,6 +1,6 @@
 """Frugal: our own recipe, for getting the most from few images. It is no paper's method.
 
-Take V small crops of each image, and let z_iv be the mean patch token of crop v of image i, at unit
+Take V small crops of each image, and let z_iv be the mean feature of crop v of image i, at unit
 length. An image's prototype is the sum of its *other* crops, and each crop must pick out its own:
 
     p_iv = sum_{u != v} z_iu, at unit length
@@ -13,7 +13,8 @@ A small set can be learned by heart. So most images are first blended with anoth
 picture at every step, and the weights decay fast. The rest saves arithmetic. Four crops of 17
 tokens replace two views of 65, and batches of 50 give five times the updates. Muon makes a matrix's
 weak directions learn as fast as its strong ones. And the ViT starts out knowing that edges matter
-more than brightness. docs/course/7-curves.md has what each is worth.
+more than brightness. docs/course/7-curves.md has what each is worth. With --arch conv, this is the
+recipe of `run_all.sh record`: docs/record.md.
 
 The loss is InfoNCE, van den Oord et al. 2018, on the small crops of Caron et al. 2020, "SwAV".
 Blending: Zhang et al. 2018, "mixup: Beyond Empirical Risk Minimization".
@@ -49,8 +50,6 @@ class Config(common.Config):
     clip: float = flag(1.0, "the gradient is scaled down to this norm; inf for never", least=1e-6)
     muon: bool = flag(True, "train the blocks' matrices with Muon, and not with AdamW")
     whiten: bool = flag(True, "start with a patch embedding that favours edges and colour")
-    mimetic: bool = flag(False, "start with attention that looks like a trained ViT's")
-    sincos: bool = flag(False, "start the learned positions as sin-cos waves, and not as noise")
     _: KW_ONLY
     pool: str = flag("mean", "the feature: the patches' mean, or CLS", choices=("mean", "cls"))
     mix: float = flag(0.7, "the share of images that are blended with another", least=0, most=1)
@@ -65,8 +64,6 @@ SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
     "mix": 0.3,
     "temperature": 0.1,
     "weight_decay": 0.05,
-    "mimetic": True,
-    "sincos": True,
 }
 
 
@@ -106,10 +103,6 @@ class Model(nn.Module):
             self.crop_size = (cfg.crop_grid or max(1, vit.grid // 2)) * vit.patch_size
             if cfg.whiten:
                 whiten_patches(vit)
-            if cfg.mimetic:
-                common.mimic_attention(vit)
-            if cfg.sincos:  # at full scale, they would drown the patches
-                vit.pos_embed.data[0, 1:] = 0.2 * common.sincos_positions(vit.grid, vit.width)
 
     def views(self, images: Tensor) -> tuple[Tensor, ...]:
         """Images (B, 3, S, S) in [0, 1] -> V small views of each."""
@@ -126,7 +119,7 @@ class Model(nn.Module):
         return common.normalize(x).chunk(cfg.crops)
 
     def forward(self, *views: Tensor) -> Tensor:
-        # The ViT resamples its positions to a crop's smaller grid. The evaluators use whole images.
+        # A ViT resamples its positions to a crop's smaller grid. The evaluators use whole images.
         z = self.encoder(torch.cat(views)).unflatten(0, (len(views), -1))  # (V, B, D)
         with torch.autocast(z.device.type, enabled=False):
             return prototype_loss(z.float(), self.cfg.temperature)

@@ -17,6 +17,7 @@ from small_data_ssl.cli import InputError
 from small_data_ssl.disk import digest
 
 ROOT = Path(__file__).resolve().parent.parent
+RETIRED = {"mimetic", "sincos"}  # in stored frugal runs. They chose only the initial weights
 
 
 def find(method: str) -> Path | None:
@@ -84,9 +85,10 @@ def rebuild(checkpoint: dict[str, Any], path: Path | None = None) -> tuple[Any, 
         made = f"the checkpoint was made by {checkpoint['method']}.py"
         raise InputError(f"{made}; give its path with --script")
     script = load(path)
-    if unknown := checkpoint["config"].keys() - {f.name for f in fields(script.Config)}:
+    config, known = checkpoint["config"], {f.name for f in fields(script.Config)}
+    if unknown := config.keys() - known - RETIRED:
         raise InputError(f"the checkpoint does not fit {path}, which has no {min(unknown)}")
-    model = script.Model(cfg := script.Config(**checkpoint["config"]))
+    model = script.Model(cfg := script.Config(**{name: config[name] for name in known & {*config}}))
     try:
         model.load_state_dict(checkpoint["model"])
     except RuntimeError as error:

@@ -102,6 +102,16 @@ def test_a_frugal_run_of_the_first_release_opens_and_goes_on(data, finished):
     assert_identical(*(torch.load(run / "final.pt")["model"] for run in runs))
 
 
+def test_a_frugal_run_with_flags_that_are_gone_opens_and_goes_on(data):
+    shutil.unpack_archive(ROOT / "tests/released_scripts.zip", "copy")
+    run_script("copy/frugal.py", toy_flags("extras.frugal", data, "run", "--mimetic --sincos"))
+    final = torch.load("run/final.pt")["model"]
+    shutil.copy("run/stable.pt", "run/last.pt")
+    train(data, "run", "--resume", "extras.frugal")
+    assert_identical(torch.load("run/final.pt")["model"], final)
+    assert scripts.rebuild(run_folder.load("run/epoch_0002.pt"))[1].mix == 0.7
+
+
 def python(*arguments, path):
     environment = os.environ | {"PYTHONPATH": str(path), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, *map(str, arguments)]

@@ -113,7 +113,7 @@ EXERCISES = {
         },
     ),
     "mae": Exercise(
-        lambda: (draw(2, 2000, 12), draw(2, 2000, 12), torch.rand(2, 2000) < 0.75),
+        lambda: (draw(2, 2000, 12), 1 + 2 * draw(2, 2000, 12), torch.rand(2, 2000) < 0.75),
         [mae_right, lambda p, x, hidden: F.mse_loss(p[hidden], standardized(x, 2)[hidden])],
         {
             "only the hidden patches count": lambda p, x, h: mae_right(p, x, h | ~h),

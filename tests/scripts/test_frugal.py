@@ -158,7 +158,7 @@ def test_the_first_filters_favour_edges_and_colour(patch):
 
 
 def test_attention_can_start_as_a_trained_vits():
-    encoder = build(mimetic=True, sincos=True)[0].encoder
+    common.mimic_attention(encoder := common.ViT())
     for block in encoder.blocks:
         queries, keys, values = block.attn.qkv.weight.chunk(3)
         product = block.attn.proj.weight @ values
@@ -167,9 +167,6 @@ def test_attention_can_start_as_a_trained_vits():
         for q, k in zip(queries.chunk(3), keys.chunk(3), strict=True):
             assert (q.T @ k).diagonal().min() > 0.1
     assert not torch.equal(queries[:64], queries[64:128])
-    positions = encoder.pos_embed[0, 1:]
-    nearest = torch.cdist(positions, positions).argsort()[27, 1:5]
-    assert set(nearest.tolist()) == {19, 26, 28, 35} and encoder.pos_embed.requires_grad
 
 
 def test_without_whitening_the_encoder_is_barlows():
