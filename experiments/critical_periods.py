@@ -117,6 +117,7 @@ def periods(results: Path) -> Plan:
             teacher = job.run / f"epoch_{plan.count('CLOSURE', CLOSURES.get(method, 400)):04d}.pt"
             yield from both_domains(results, job.run / "epoch_*00.pt", *frozen)
             yield from both_domains(results, teacher, *frozen)
+            yield from both_domains(results, teacher, "--protocol", "finetune", *TUNING.split())
             for protocol in ("finetune distill", "distill --distill-relative"):
                 tuned = f"--protocol {protocol} {TUNING}".split()
                 yield from both_domains(results, final, *tuned, "--teacher", teacher)

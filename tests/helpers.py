@@ -160,10 +160,10 @@ def assert_identical(a, b):
     torch.testing.assert_close(a, b, atol=0, rtol=0)
 
 
-def assert_same_run(a, b):
+def assert_same_run(a, b, but="seconds"):
     """The same files, the same log but for its clock, and the same weights, bit for bit."""
     assert sorted(os.listdir(a)) == sorted(os.listdir(b))
-    logs = [[row | {"seconds": ""} for row in read_csv(run / "log.csv")] for run in (a, b)]
+    logs = [[row | {"seconds": "", but: ""} for row in read_csv(run / "log.csv")] for run in (a, b)]
     assert logs[0] == logs[1]
     for path in a.glob("*.pt"):
         assert_identical(torch.load(path)["model"], torch.load(b / path.name)["model"])

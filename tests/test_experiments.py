@@ -321,7 +321,7 @@ with open("calls", "a") as calls:
 time.sleep(int(os.getenv("WAIT", "0")))
 os.makedirs(run := sys.argv[-1], exist_ok=True)
 with open(f"{run}/run.json", "w") as file:
-    file.write('{"method": "barlow", "config": {"n": 8}}')
+    file.write('{"method": "barlow", "config": {"n": 8, "seed": 1}}')
 with open(f"{run}/log.csv", "w") as file:
     file.write("step,epoch,phase,knn\\n1,1,stable,5")
 sys.exit(seed == os.getenv("BAD") and "error: a bad seed")
@@ -373,7 +373,7 @@ def test_a_mark_counts_wherever_the_checkout_is_and_only_while_its_outputs_exist
         assert done.returncode == 0, done.stderr
         return done.stdout.splitlines()
 
-    for name in ("run_all.sh", "barlow.py", "experiments", "small_data_ssl"):
+    for name in ("run_all.sh", "pyproject.toml", "barlow.py", "experiments", "small_data_ssl"):
         Path("moved").mkdir(exist_ok=True)
         (shutil.copy if "." in name else shutil.copytree)(ROOT / name, Path("moved", name))
     run, table = Path("my runs/barlow-two-monitors_n8_seed1"), Path("my runs/selection/probe.csv")

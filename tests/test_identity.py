@@ -115,7 +115,7 @@ def test_advice_after_a_failure_works_as_it_is_given(data, monkeypatch):
             raise torch.OutOfMemoryError
 
     monkeypatch.setattr(common.Run, "update", fail_late)
-    with pytest.raises(SystemExit, match="a smaller --batch-size"):
+    with pytest.raises(SystemExit, match="try --batch-size 8$"):
         common.launch(lambda: train(data, flags="--lr 0.1 --batch-size 16"))
     with pytest.raises(SystemExit, match="a lower --lr"):
         common.launch(lambda: train(data, flags="--lr 0.1"))
@@ -224,7 +224,7 @@ def test_a_run_on_other_images_is_worth_none_of_barlows():
     about = {"method": "barlow", "flags": "--data shapes", "config": {"n": 1000, "seed": 1}}
     Path("run/run.json").write_text(json.dumps(about))
     assert drawn(plot.main(["peaks", "run"])) == {"kNN": {"barlow": {1000: 12}}}
-    assert [*drawn(plot.main(["overtraining", "run"]))["knn"]] == ["barlow"]
+    assert "published: barlow" not in drawn(plot.main(["overtraining", "run"]))["knn"]
 
 
 def test_a_run_inside_its_own_data_is_not_read_as_data(data):

@@ -62,7 +62,12 @@ def test_a_format_1_run_resumes_and_every_evaluator_reads_it(stored, capsys):
     assert scores.read(Path("scores.csv"))[0].items() >= scored[0].items()
     fisher.main(["run", "--batches", "2"])
     assert [row["epoch"] for row in read_csv("run/fisher.csv")] == ["0", "2", "4"]
-    assert len(plot.main(["fisher", "run", "scores.csv", "--no-published"]).axes) == 2
+    figure = ["fisher", "run", "scores.csv", "--no-published"]
+    assert len(plot.main(figure).axes) == 3  # the stored row does not say which images it scored
+    probe.main(
+        [scored[0]["checkpoint"], *"--data images --out scores.csv --no-standardize".split()]
+    )
+    assert len(plot.main(figure).axes) == 2
 
 
 def test_an_encoder_loads_from_a_path(stored):
@@ -78,7 +83,7 @@ def test_a_users_copy_of_a_released_script_trains_as_ours_does(method, data, fin
     if not (script := Path(f"{method.rpartition('.')[2]}.py")).exists():
         pytest.skip("it is newer than the release")
     run_script(script, toy_flags(method, data, "run"))
-    assert_same_run(Path("run"), finished(method))
+    assert_same_run(Path("run"), finished(method), but="ridge_gap")  # now the thesis' own
     fisher.main(["run/final.pt", "--batches", "2"])
 
 

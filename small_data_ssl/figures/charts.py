@@ -59,10 +59,7 @@ def published_points(figure: str, points: list[Point]) -> list[Point]:
         )  # these are for every method
         series = Series(method, "".join(f" {flag}" for flag in flags), PUBLISHED)
         for panel in {panel for panel, ours in alike if ours == method or is_yardstick}:
-            if (panel.subject, panel.protocol) == (
-                subject,
-                protocol,
-            ) and "diff" not in panel.y_label:
+            if (panel.subject, panel.protocol) == (subject, protocol):
                 curves.append((panel, series, curve))
     for (subject, name), curve in published.APART.get(figure, {}).items():
         labels = ("", "epoch") if figure == "fisher" else points[0].panel[1:3]

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from small_data_ssl.images.names import split_named, words
+from small_data_ssl.images.tiffs import require_room
 
 MASK = r"masks?|labels?|ann(otation)?s?|seg(mentation)?s?|trimaps?|gts?|ground[ _-]?truths?"
 ENDING = re.compile(rf"[ _.-]({MASK})([ _.-]?[0-9]+)?$")
@@ -52,12 +53,16 @@ def sign_in(folder: str) -> str:
 
 def are_flat(root: Path, names: list[str]) -> bool:
     """By a sample. A few shades cover nine tenths of a mask, and its background is about black."""
+
+    def is_flat(name: str) -> bool:
+        with Image.open(root / name) as image:
+            require_room(image.width * image.height, 1)
+            x = np.asarray(image if image.mode[0] in "IF" else image.convert("L"))
+        return (
+            np.sort(np.unique(x, return_counts=True)[1])[-12:].sum() > 0.9 * x.size and x.min() < 9
+        )
+
     try:
-        greys = [
-            np.asarray(Image.open(root / n).convert("L")) for n in names[:: 1 + len(names) // 5]
-        ]
+        return all(map(is_flat, names[:: 1 + len(names) // 5]))
     except Exception:  # decoding will report it
         return False
-    return all(
-        np.sort(np.bincount(x.ravel()))[-12:].sum() > 0.9 * x.size and x.min() < 9 for x in greys
-    )

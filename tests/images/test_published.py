@@ -187,7 +187,8 @@ def test_masks_that_differ_from_their_photos_only_by_suffix_are_counted(capsys):
 def test_photos_that_share_a_stem_are_all_kept():
     for i, suffix in enumerate(["jpg", "png"] * 2):
         save(f"set/{i // 2}.{suffix}", draw_shapes(str(i)))
-    assert len(load("set")["train"]) == 4
+    save("set/0.tif", np.random.RandomState(0).rand(8, 8).astype("f4"))
+    assert len(load("set")["train"]) == 5
 
 
 @pytest.mark.parametrize("form", ["cells", "rows", "columns", "lists"])

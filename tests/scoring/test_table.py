@@ -104,8 +104,8 @@ def test_one_file_is_one_row_however_its_path_is_typed(data, finished):
 
 def test_two_runs_of_one_seed_are_not_averaged(capsys):
     (panel,) = curves(write(HEADER, ROW, changed(checkpoint="b/final.pt", last="60"))).values()
-    assert panel == {"barlow": {24: 49.25}, "barlow (b)": {24: 60}}
-    assert "one seed twice" in capsys.readouterr().err
+    assert panel == {"barlow": {24: 49.25}, "barlow (run 2)": {24: 60}}
+    assert "b, has the seed of a" in capsys.readouterr().err
 
 
 def test_text_that_looks_like_a_formula_stays_text_and_comes_back():
