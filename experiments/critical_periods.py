@@ -98,12 +98,10 @@ SMALL_HEADS = {
     "mae": "--decoder-width 64 --decoder-depth 1",
     "vicreg": "--projector-width 256 --view-size 16 --max-crop 0.7",
 }
-TUNING = "--epochs 60 --lr 2e-3 --batch-size 100 --max-images 2000"  # so only the term differs
-CLOSURES = {"mae": 150, "vicreg": 350}  # the paper's epochs, since so small a run may never close
 
 
 def periods(results: Path) -> Plan:
-    """The four claims, with a small ViT. A rate that stays at its peak is the control."""
+    """The first three claims, with a small ViT. A rate that stays at its peak is the control."""
     frozen = "--protocol linear-10k --standardize".split()
     seeds, sizes, methods = plan.seeds("42 43 44"), plan.sizes("1000"), plan.methods("mae vicreg")
     for seed, n, method, final_lr in product(seeds, sizes, methods, ("0", "1e-3")):
@@ -112,15 +110,9 @@ def periods(results: Path) -> Plan:
         yield (job := cosine(results, point, tag, *flags, "--save-every", 10))
         yield plan.fisher(job.run, "--estimator", "log")
         yield plan.fisher(job.run, "--batches", 4)
-        yield from both_domains(results, final := job.run / "final.pt", *frozen)
+        yield from both_domains(results, job.run / "final.pt", *frozen)
         if final_lr == "0":
-            teacher = job.run / f"epoch_{plan.count('CLOSURE', CLOSURES.get(method, 400)):04d}.pt"
             yield from both_domains(results, job.run / "epoch_*00.pt", *frozen)
-            yield from both_domains(results, teacher, *frozen)
-            yield from both_domains(results, teacher, "--protocol", "finetune", *TUNING.split())
-            for protocol in ("finetune distill", "distill --distill-relative"):
-                tuned = f"--protocol {protocol} {TUNING}".split()
-                yield from both_domains(results, final, *tuned, "--teacher", teacher)
         for window in variable("DEFICITS", "0:50 750:50").split():
             yield (job := with_deficit(results, point, window, tag, *flags))
             yield from both_domains(results, job.run / "final.pt", *frozen)

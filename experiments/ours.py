@@ -29,14 +29,22 @@ def laptop(results: Path) -> Plan:
             yield probe(results, variable("VTAB"), *scored)
 
 
-CONV = "--recipe small --arch conv --lr 8e-3 --min-crop 0.15 --max-crop 0.6 --mix 0 --no-mild"
+CONV = "--arch conv --lr 8e-3 --min-crop 0.15 --max-crop 0.6 --mix 0 --no-mild"
 
 
 def record(results: Path) -> Plan:
     """Our best recipe, by the Barlow thesis' own probe. parts.csv has the other poolings."""
     yield Figure("record", results / "curves.png", "--score last")
     sizes, cifar = plan.sizes("250 1000 4000 16000"), variable("CIFAR")
-    flags = [*CONV.split(), "--steps", plan.count("STEPS", 2400), "--eval-every", 0]
+    flags = [
+        "--recipe",
+        "small",
+        *CONV.split(),
+        "--steps",
+        plan.count("STEPS", 2400),
+        "--eval-every",
+        0,
+    ]
     for n, seed in product(sizes, plan.seeds("42 43 44")):
         run, how = folder(results, "frugal", n, seed), ["--protocol", "cifar10-barlow"]
         yield pretrain("frugal", n, seed, run, *flags, "--save-every", 100_000)

@@ -6,6 +6,7 @@ from itertools import chain, product
 from pathlib import Path
 
 from experiments import plan
+from experiments.ours import CONV
 from experiments.plan import Figure, Plan, folder, pretrain, probe, tool
 from small_data_ssl import machine
 from small_data_ssl.cli import CACHE, InputError, Parser, note
@@ -97,11 +98,12 @@ def own(results: Path, path: str) -> Plan:
     flags += ["--save-every", 100_000]
     for i, (n, seed, method) in enumerate(runs):
         run = folder(results, method, n, seed)
-        yield pretrain(method, n, seed, run, *flags, data=path)
+        is_conv = (method, device) == ("frugal", "CPU")  # with few labels, its mean does best
+        yield pretrain(method, n, seed, run, *flags, *CONV.split() * is_conv, data=path)
         if is_labelled:
             scored = [run / "final.pt", *[run / "epoch_0000.pt"] * (n == sizes[0])]
             baselines = ["colour", "patches", *model] * (i == 0)
-            labels = [*reading, "--shots", *shots, "--draws", 5]
+            labels = [*reading, "--shots", *shots, "--draws", 5, *["--pool", "mean"] * is_conv]
             yield probe(results, path, *scored, *baselines, *labels)
         else:
             own = "" if len(runs) == 1 else f"_{run.name}"

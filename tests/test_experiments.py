@@ -84,7 +84,7 @@ PLANS = {  # the papers' own grids: how many runs, what those vary, and how they
     "deficits": (150, {"deficit": WINDOWS}, {"finetune"}),
     "layers": (15, {"n": {16_000}}, {"linear"}),
     "distillation": (15, {"n": {16_000}}, {"finetune", "distill"}),
-    "periods": (36, {"final_lr": {0, 1e-3}, "lr": {1e-3}}, {"linear-10k", "finetune", "distill"}),
+    "periods": (36, {"final_lr": {0, 1e-3}, "lr": {1e-3}}, {"linear-10k"}),
     "laptop": (90, {"n": {50, 250, 1000, 4000, 16_000}, "schedule": {"wsd"}}, {"linear-10k"}),
     "record": (12, {"n": {250, 1000, 4000, 16_000}, "arch": {"conv"}}, {"cifar10-barlow"}),
     "demo": (15, {"data": {"shapes"}}, set()),

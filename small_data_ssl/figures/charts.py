@@ -62,7 +62,9 @@ def published_points(figure: str, points: list[Point]) -> list[Point]:
             if (panel.subject, panel.protocol) == (subject, protocol):
                 curves.append((panel, series, curve))
     for (subject, name), curve in published.APART.get(figure, {}).items():
-        labels = ("", "epoch") if figure == "fisher" else points[0].panel[1:3]
+        labels = {"fisher": ("", "epoch"), "periods": ("epoch", "%")}.get(
+            figure, points[0].panel[1:3]
+        )
         panel = Panel(f"{PUBLISHED}: {subject}", *labels)
         curves.append((panel, Series(name, "", PUBLISHED), curve))
     return [Point(p, s, x, y) for p, s, curve in curves for x, y in curve.items()]

@@ -118,7 +118,16 @@ BESIDE: dict[str, Curves] = {
 
 # The critical-periods paper's earlier version has other data and larger models, so it gets panels
 # of its own. These are keyed by the panel's title, and the series.
+READ = 48, 104, 160, 216, 280, 344, 408, 472, 600, 800, 1000
 APART: dict[str, Curves] = {
+    "periods": {  # Yan Olerinskiy's log of Barlow Twins on 4,000 images: means of three evaluations
+        ("kNN on CIFAR-10", "barlow"): at(
+            READ, 42.3, 49.1, 52, 53.1, 51.9, 51.5, 50.1, 49.3, 48.1, 46.6, 45.1
+        ),
+        ("kNN on Tiny-ImageNet", "barlow"): at(
+            READ, 5.5, 8, 9.7, 11, 11.8, 12.1, 11.8, 12.5, 12, 11.6, 11.4
+        ),
+    },
     "fisher": {  # its Table 2
         ("closure on fMoW", "epoch of 1,000"): {
             "simclr": 850,

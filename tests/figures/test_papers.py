@@ -152,6 +152,6 @@ def test_the_stored_study_gives_the_courses_figures():
     study = ROOT / "results/critical-periods"
     inputs = map(str, [study / "probe.csv", *sorted(study.glob("*_seed*"))])
     panels = lines("periods", *inputs, "--score", "last")
-    tuned = panels["4. Fine-tuning: eurosat"]["mae"]
-    assert len(panels) == 8 and [*tuned.values()] == pytest.approx([75.6, 69.7, 75.6], abs=0.06)
+    assert len(panels) == 6
+    assert panels["3. Linear probe: eurosat"]["mae"][1000] == pytest.approx(60.7, abs=0.06)
     assert panels["2. Deficit: eurosat"]["vicreg"]["0\ncosine"] == pytest.approx(1.8, abs=0.06)

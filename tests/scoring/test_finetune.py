@@ -24,19 +24,18 @@ def outputs_of(modules, encoder, images):
 
 
 @pytest.mark.parametrize("cls_token", [True, False])
-def test_the_distillation_term_is_equation_5(cls_token):
-    student, teacher = (
-        scrambled(common.ViT("micro", 16, "mean", cls_token=cls_token)) for _ in "st"
-    )
+@pytest.mark.parametrize(("arch", "held"), [("tiny", 3), ("micro", 1)])
+def test_the_distillation_term_is_equation_5(cls_token, arch, held):
+    student, teacher = (scrambled(common.ViT(arch, 16, "mean", cls_token=cls_token)) for _ in "st")
     images, expected = torch.randn(3, 3, 16, 16), 0
     pairs = zip(
-        *(outputs_of(list(e.blocks)[:3], e, images) for e in (student, teacher)), strict=True
+        *(outputs_of(list(e.blocks)[:held], e, images) for e in (student, teacher)), strict=True
     )
     for ours, theirs in pairs:
         for gap in ours - theirs.detach():
             expected += (gap[0] if cls_token else gap.mean(dim=0)).norm() ** 2 / 3
     loss = probe.distillation_loss(list(student.layers(images)), probe.Teacher(teacher, 1), images)
-    assert_same_loss(loss, expected, list(student.blocks[2].parameters()))
+    assert_same_loss(loss, expected, list(student.blocks[held - 1].parameters()))
 
 
 def test_the_relative_term_is_a_share_of_the_teachers_length():
