@@ -53,7 +53,7 @@ def announce(target: str, jobs: list[Job]) -> None:
     note(f"{target}: {len(jobs)} runs, into {jobs[0].run.parent}")
     if target == "laptop":
         hours = len(jobs) * (0.12 * count("STEPS", 4000) + 250) / 3600
-        note(f"They need about {hours:.1f} core-hours, 1.5 GB of memory each and 2 GB of disk.")
+        note(f"They need up to {hours:.1f} core-hours, 1.5 GB of memory each and 2 GB of disk.")
     if target in FOR_A_CPU:
         return
     runs = [dict(pairwise(job.commands[0])) for job in jobs]

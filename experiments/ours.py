@@ -133,6 +133,9 @@ def course(results: Path) -> Plan:
     if (stored := ROOT / "results").exists():  # an installed copy has no measured results
         study = stored / "critical-periods"
         yield Figure("curves", images / "curves.png", CURVES, (stored / "laptop/probe.csv",))
+        yield Figure(
+            "record", images / "record.png", "--score last", (stored / "record/probe.csv",)
+        )
         yield Figure("peaks", images / "peaks.png", "", (*sorted(stored.glob("frugal/n*_seed*")),))
         inputs = study / "probe.csv", *sorted(study.glob("*_seed*"))
         yield Figure("periods", images / "periods.png", "", inputs)

@@ -45,6 +45,7 @@ def run_python(name, words):
         stem, vars(cfg), vars(type(cfg)()), common.small_recipe(type(cfg))
     )
     toy = [*TOY.split(), "--schedule", cfg.schedule, "--epochs", "2", "--out", str(out)]
+    toy += ["--steps", "4"] * bool(cfg.steps) + ["--eval-steps", "2"] * bool(cfg.eval_steps)
     if getattr(cfg, "masks", "") == "official":  # they need a grid of 8 x 8
         toy += ["--patch-size", "4"]
     if cfg.init:  # the weights fix the network
@@ -146,6 +147,7 @@ def defined_names():
     for path in [
         *ROOT.glob("*.py"),
         *ROOT.glob("ex*/*.py"),
+        *ROOT.glob("docs/course/*.py"),
         *ROOT.glob("small_data_ssl/**/*.py"),
     ]:
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):

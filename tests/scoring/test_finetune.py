@@ -67,7 +67,7 @@ def test_it_is_zero_for_a_twin_and_reaches_no_later_layer(arch):
     layers = list(student.layers(images))
     assert probe.distillation_loss(layers, probe.Teacher(student), images) == 0
     probe.distillation_loss(layers, probe.Teacher(teacher), images).backward()
-    later = ("blocks.3", "norm", "layer2", "layer3", "layer4")
+    later = ("blocks.1", "blocks.2", "blocks.3", "norm", "layer2", "layer3", "layer4")
     for name, parameter in student.named_parameters():
         assert (parameter.grad is None) == name.startswith(later), name
     assert all(parameter.grad is None for parameter in teacher.parameters())
