@@ -36,9 +36,9 @@ def lr(results: Path) -> Plan:
 
 def overtraining(results: Path) -> Plan:
     """Figures 5 and 2."""
-    yield Figure("schedule", results / "schedule.png")
-    for n, seed in grid("1000", "42 43 44"):
-        yield train(results, "barlow", "", n, seed)
+    jobs = [train(results, "barlow", "", n, seed) for n, seed in grid("1000", "42 43 44")]
+    yield from jobs
+    yield Figure("schedule", results / "schedule.png", inputs=tuple(job.run for job in jobs[:1]))
 
 
 def selection(results: Path) -> Plan:

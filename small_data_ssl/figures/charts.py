@@ -14,10 +14,12 @@ import numpy as np
 from small_data_ssl.cli import InputError, extra, printable
 from small_data_ssl.figures import published
 from small_data_ssl.figures.results import (
+    ANCHOR,
     AT_RIGHT,
     CLOSURE,
     INITIAL,
     LEVEL,
+    PAST,
     PEAK,
     PUBLISHED,
     SELECTED,
@@ -35,13 +37,9 @@ Panels = dict[Panel, dict[Series, Curve]]
 BOUND = "a lower bound: its kNN was still rising"
 COLOURS = {"barlow": "C0", "moco": "C1", "dino": "C2", "mae": "C3", "ijepa": "C4", "frugal": "C5"}
 COLOURS |= {"simclr": "C6", "vicreg": "C8", "dinov2": "C9", "random": "grey", "pixels": "black"}
-COLOURS |= {
-    "colour": "goldenrod",
-    "patches": "teal",
-    "Fisher trace": "black",
-    "effective rank": "black",
-}
-SPARE_COLOURS = ("navy", "olive", "crimson", "darkgreen", "magenta", "slateblue")
+COLOURS |= {"colour": "goldenrod", "patches": "teal"}
+COLOURS |= {"Fisher trace": "black", "effective rank": "black"}
+SPARE_COLOURS = ("navy", "deepskyblue", "crimson", "darkgreen", "magenta", "slateblue")
 VARIANTS = (("-", "o"), ("-.", "s"), ((0, (1, 1)), "^"), ((0, (8, 2)), "v"), ("-", "x"))
 
 
@@ -53,19 +51,14 @@ def published_points(figure: str, points: list[Point]) -> list[Point]:
     }
     curves = []
     for (subject, protocol, method, *flags), curve in published.BESIDE.get(figure, {}).items():
-        is_yardstick = method == "random" or figure in (
-            "peaks",
-            "record",
-        )  # these are for every method
+        is_yardstick = method == "random" or figure in ("peaks", "record")  # for every method
         series = Series(method, "".join(f" {flag}" for flag in flags), PUBLISHED)
         for panel in {panel for panel, ours in alike if ours == method or is_yardstick}:
             if (panel.subject, panel.protocol) == (subject, protocol):
                 curves.append((panel, series, curve))
     for (subject, name), curve in published.APART.get(figure, {}).items():
-        labels = {"fisher": ("", "epoch"), "periods": ("epoch", "%")}.get(
-            figure, points[0].panel[1:3]
-        )
-        panel = Panel(f"{PUBLISHED}: {subject}", *labels)
+        labels = {"fisher": ("", "epoch"), "periods": ("epoch", "%")}
+        panel = Panel(f"{PUBLISHED}: {subject}", *labels.get(figure, points[0].panel[1:3]))
         curves.append((panel, Series(name, "", PUBLISHED), curve))
     return [Point(p, s, x, y) for p, s, curve in curves for x, y in curve.items()]
 
@@ -141,7 +134,11 @@ def draw_series(
             axes.axvline(x, linestyle="--", linewidth=1, **style | ({"label": None} if i else {}))
         return
     low, mean, high = zip(*(band(curve[x], spread) for x in xs), strict=True)
-    if series.kind in (UNTRAINED, INITIAL):  # one for each curve, so thin, and with no band
+    if series.kind == PAST:
+        axes.axvspan(min(xs), max(xs), alpha=0.12, linewidth=0, **style)
+    elif series.kind == ANCHOR:  # with its own curve's marker at both ends
+        axes.axhline(mean[0], linestyle=":", linewidth=0.9, marker=marker, clip_on=False, **style)
+    elif series.kind in (UNTRAINED, INITIAL):  # one for each curve, so thin, and with no band
         axes.axhline(mean[0], linestyle=(0, (4, 3)), linewidth=0.9, **style)
     elif xs == [None]:
         axes.axhline(mean[0], linestyle=":" if series.kind == PUBLISHED else "--", **style)
@@ -192,24 +189,23 @@ def draw(panels: Panels, size: tuple[float, float] | None = None) -> Any:
     look = looks(panels)
     legend: dict[str, Any] = {}
     for i, (panel, curves) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(down, across, i, xlabel=panel.x_label, ylabel=panel.y_label)
+        axes = figure.add_subplot(down, across, i, xlabel=panel.x_label)
         heading = textwrap.fill(title(panel, panels).replace("+", " +"), 44)
         as_typed(axes.set_title(heading, fontsize=10))
         right = axes.twinx() if any(series.kind == AT_RIGHT for series in curves) else axes
-        right.set_ylabel(panel.y_label if right is axes else panel.right_label)
+        right.set_ylabel(panel.right_label)
+        axes.set_ylabel(panel.y_label + f",\nwith its {panel.spread}" * (panel.spread != "range"))
         for series, curve in curves.items():
             side = right if series.kind == AT_RIGHT else axes
             draw_series(side, panel.spread, series, curve, *look[series])
-        xs = {x for curve in curves.values() for x in curve if x is not None}
+        xs = in_order({x for curve in curves.values() for x in curve if x is not None})
         if any(isinstance(x, str) for x in xs):
             axes.margins(x=0.15)
             as_typed(*axes.get_xticklabels())
         elif re.match("images|learning rate|--", panel.x_label) and xs and min(xs) > 0:
             axes.set_xscale("log")
-            ticks = sorted(xs)
-            axes.set_xticks(
-                ticks, [f"{x / 1000:g}k" if x >= 1000 and x % 500 == 0 else f"{x:g}" for x in ticks]
-            )
+            ticks = {x: f"{x / 1000:g}k" if x >= 1000 and x % 500 == 0 else f"{x:g}" for x in xs}
+            axes.set_xticks([*ticks], ticks.values(), rotation=45 * (min(xs) < 0.01))
             axes.minorticks_off()
         else:
             axes.locator_params(axis="x", integer=all(x % 1 == 0 for x in xs))
@@ -253,9 +249,7 @@ def draw_confusions(rows: list[Row]) -> Any:
             colour = "white" if shares[y, x] > 60 else "black"
             axes.text(x, y, f"{shares[y, x]:.0f}", ha="center", va="center", size=7, color=colour)
         heading = f"{row['method']}: balanced {row['balanced']}%\n{row['task']}, {row['protocol']}"
-        as_typed(
-            axes.set_title(heading, fontsize=9), *axes.get_xticklabels(), *axes.get_yticklabels()
-        )
+        as_typed(axes.set_title(heading, size=9), *axes.get_xticklabels(), *axes.get_yticklabels())
     return figure
 
 
@@ -276,9 +270,8 @@ def draw_picture(caption: str, rows: dict[str, Any], names: dict[str, list[str]]
             for i, (axes, image) in enumerate(zip(line, row.numpy(), strict=True)):
                 axes.set(xticks=[], yticks=[], frame_on=False)
                 axes.imshow(image.transpose(1, 2, 0), "inferno", vmin=0, vmax=1)
-                as_typed(
-                    axes.set_title(names[name][i][:16] if name in names else "", size=7, pad=2)
-                )
+                heading = names[name][i][:16] if name in names else ""
+                as_typed(axes.set_title(heading, size=7, pad=2))
             line[0].set_ylabel(name.strip(), rotation=0, ha="right", va="center", fontsize=9)
     as_typed(figure.suptitle(caption, fontsize=10))
     return figure

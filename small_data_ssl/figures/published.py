@@ -10,6 +10,7 @@ Curves = dict[tuple[str, ...], Curve]
 SIZES = 1000, 2000, 4000, 8000, 16_000, 32_000, 64_000, 100_000
 RATES = 1e-4, 3e-4, 5e-4, 7e-4, 1.5e-3
 EPOCHS = 64, 128, 256, 448, 576, 768, 1000
+METHODS = "simclr", "vicreg", "dino", "mae"
 STARTS = "final", "selected", "distilled"
 CIFAR = "cifar10", "cifar10-ijepa"
 VTAB = "vtab", "barlow"
@@ -25,6 +26,7 @@ def at(places: tuple[float | str, ...], *values: float) -> Curve:
 # The I-JEPA thesis' Table 8, and its text for the random encoder.
 DEEP, NECK = at(SIZES, 58.77, 61.54, 62.63, 62.51), at(SIZES, 58.75, 63.58, 64.10, 60.56)
 SMALL = at(SIZES, 32.29, 32.44, 42.83, 54.46, 58.84, 62.58, 67.01, 69.29)  # its Table 3
+SMALL_NECK = at(SIZES, 29.32, 30.45, 44.04, 52.38, 61.52, 68.81, 70.06, 70.28)
 IJEPA: Curves = {
     (*CIFAR, "ijepa"): DEEP,
     (*CIFAR, "ijepa", SHALLOW): NECK,
@@ -76,9 +78,7 @@ BESIDE: dict[str, Curves] = {
     },
     "small": {  # Table 3
         (*CIFAR, "ijepa"): SMALL,
-        (*CIFAR, "ijepa", SHALLOW): at(
-            SIZES, 29.32, 30.45, 44.04, 52.38, 61.52, 68.81, 70.06, 70.28
-        ),
+        (*CIFAR, "ijepa", SHALLOW): SMALL_NECK,
     },
     "snapshots": {  # Table 4
         (*CIFAR, "ijepa"): {50: 62.63, 100: 65.03, 150: 64.29, 200: 63.16, 250: 61.73, 300: 61.17},
@@ -110,9 +110,7 @@ BESIDE: dict[str, Curves] = {
     "early-stopping": {  # Table 8
         **IJEPA,
         (*CIFAR, "ijepa", "--patience 50"): at(SIZES, 58.77, 60.45, 60.10, 61.46),
-        (*CIFAR, "ijepa", "--patience 50 --predictor-depth 1"): at(
-            SIZES, 60.37, 62.18, 62.66, 61.92
-        ),
+        (*CIFAR, "ijepa", f"--patience 50 {SHALLOW}"): at(SIZES, 60.37, 62.18, 62.66, 61.92),
     },
 }
 
@@ -129,12 +127,7 @@ APART: dict[str, Curves] = {
         ),
     },
     "fisher": {  # its Table 2
-        ("closure on fMoW", "epoch of 1,000"): {
-            "simclr": 850,
-            "vicreg": 350,
-            "dino": 400,
-            "mae": 150,
-        },
+        ("closure on fMoW", "epoch of 1,000"): at(METHODS, 850, 350, 400, 150),
     },
     "deficits": {  # its section 3.2
         ("fMoW", "mean of four methods"): {0: 14, 450: 8, 750: 3},

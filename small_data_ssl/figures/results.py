@@ -17,7 +17,8 @@ RUN = ("method", "n", "seed", "flags", "deficit", "code", "source")  # equal in 
 SHARED = ("--data", "--arch", "--image-size", "--patch-size")  # told apart across methods too
 UNTRAINED, INITIAL, PUBLISHED = "untrained", "its starting weights", "published"
 CLOSURE, LEVEL = "closure", "levels off with no hump"  # of a Fisher trace: vertical marks
-PEAK, SELECTED = "its peak", "selected"  # a vertical mark, and a star
+PEAK, SELECTED, PAST = "its peak", "selected", "past its peak"  # a vertical mark, a star, a shade
+ANCHOR = "at equal epochs"  # a level
 AT_RIGHT = "right axis"
 
 
@@ -176,9 +177,8 @@ def one_for_each_seed(rows: list[Row]) -> list[Row]:
     for first, *others in (group.values() for group in groups.values()):
         for i, row in enumerate(others, start=2):
             row["apart"] = f"(run {i}{', replaced' * bool(row.get('replaced'))})"
-            note(
-                f"warning: run {i}, {row['place']}, has the seed of {first['place']}: not averaged"
-            )
+            twin = f"has the seed of {first['place']}"
+            note(f"warning: run {i}, {row['place']}, {twin}: not averaged")
     return [row for group in groups.values() for row in group.values()]
 
 

@@ -69,14 +69,16 @@ def test_selection_has_each_monitor_against_its_peak_and_the_gain():
     assert [monitors["knn"], monitors["monitor_knn"]] == [{1: 50, 2: 100}, {1: 100, 2: 80}]
     assert [*monitors["knn, its peak"], *monitors["monitor_knn, its peak"]] == [2, 1]
     assert gain == {"barlow": {8: 2}}
+    shade = plot.main(["selection", "a"]).axes[0].patches[0]
+    assert (shade.get_x(), shade.get_width()) == (1, 1)
 
 
 def test_the_schedule_has_the_cooldown_as_a_branch():
-    log = [(1, "warmup", {"lr": 1}), (4, "stable", {"lr": 2}), (3, "cooldown", {"lr": 0.5})]
-    assert lines("schedule", run("a", log))["lr"] == {
-        "barlow": {1: 1, 4: 2},
-        "barlow, cooldown": {3: 0.5},
-    }
+    rows = (1, "warmup", 1), (2, "stable", 2), (4, "stable", 2), (3, "cooldown", 0.5)
+    log = [(step, phase, {"lr": lr, "knn": 9}) for step, phase, lr in rows]
+    expected = {"barlow": {1: 1, 2: 2, 4: 2}, "barlow, cooldown": {2: 2, 3: 0.5}}
+    assert lines("schedule", run("a", log))["lr"] == expected
+    assert len(lines("schedule", "a", run("b", log, seed=2))["lr"]) == 4
 
 
 def test_overtraining_is_smoothed_and_stars_the_checkpoint_that_wsd_selects():
