@@ -55,9 +55,9 @@ class Subject:
         shape = common.Config(arch=encoder.arch, image_size=encoder.image_size)
         shape.patch_size = vars(encoder).get("patch_size")
         twin = common.encoder(shape, pool=encoder.pool, cls_token=encoder.cls_token is not None)
-        return (
-            common.fitted(twin, self.images, "fp32") if isinstance(twin, common.ConvNet) else twin
-        )
+        if isinstance(twin, common.ConvNet):
+            return common.fitted(twin, self.images, "fp32")
+        return twin
 
 
 class Picture(NamedTuple):
@@ -98,10 +98,9 @@ def views(subject: Subject) -> Picture:
             masks += [patches.scatter(1, i, 1) for i in x.view(count, -1, x.shape[-1]).unbind(1)]
     rows |= {f"view {i}": view for i, view in enumerate(seen, start=1)}
     for i, mask in enumerate(masks):
-        name = (
-            "student sees" if len(seen) > 1 else "to predict" if i else "encoder sees"
-        ) + " " * i
-        rows[name] = torch.where(spread(mask, size) > 0, seen[i if len(seen) > 1 else 0], 0.5)
+        name = "student sees" if len(seen) > 1 else "to predict" if i else "encoder sees"
+        view = seen[i if len(seen) > 1 else 0]
+        rows[name + " " * i] = torch.where(spread(mask, size) > 0, view, 0.5)  # a name may repeat
     return Picture(f"{subject.method}: what one step makes of an image", rows)
 
 
@@ -151,11 +150,15 @@ def attention(subject: Subject) -> Picture:
     """where each head of a ViT's last block looks"""
     images = subject.for_encoder(subject.first).pixels / 255
     rows = {"image": images if subject.method.startswith(TIMM) else sharp(subject.first)}
-    for head, x in enumerate(
-        attention_weights(subject.encoder, common.normalize(images)).unbind(1)
-    ):
-        rows[f"head {head + 1}"] = spread(x / x.amax(dim=1, keepdim=True), images.shape[-1])
+    weights = attention_weights(subject.encoder, common.normalize(images))
+    for head, x in enumerate(weights.unbind(1), start=1):
+        rows[f"head {head}"] = spread(x / x.amax(dim=1, keepdim=True), images.shape[-1])
     return Picture(f"{subject.method}: bright is where the last block looks", rows)
+
+
+def captions(images: Images) -> list[str]:
+    pairs = zip(images.labels, images.names, strict=True)
+    return [images.classes[label] if label >= 0 else Path(name).stem for label, name in pairs]
 
 
 def neighbours(subject: Subject) -> Picture:
@@ -173,12 +176,7 @@ def neighbours(subject: Subject) -> Picture:
     rows = {"image": subject.first}
     rows |= {f"neighbour {i}": x for i, x in enumerate(nearest(subject.encoder, 4), start=1)}
     rows["neighbour 1,\nuntrained"] = nearest(subject.untrained(), 1)[0]
-    names = {
-        row: [
-            x.classes[y] if y >= 0 else Path(n).stem for y, n in zip(x.labels, x.names, strict=True)
-        ]
-        for row, x in rows.items()
-    }
+    names = {row: captions(x) for row, x in rows.items()}
     caption = f"{subject.method}: nearest in feature space, among {len(images)} images"
     return Picture(caption, {row: sharp(x) for row, x in rows.items()}, names)
 
@@ -206,9 +204,7 @@ SHOWS |= {name: f"from a checkpoint: {f.__doc__}" for name, f in PICTURES.items(
 @dataclass
 class Config:
     figure: str = positional("what to draw: one of the list above", choices=SHOWS, metavar="FIGURE")
-    inputs: tuple[Path, ...] = positional(
-        "probe tables, runs and logs; or a checkpoint or timm:NAME"
-    )
+    inputs: tuple[Path, ...] = positional("probe tables, runs and logs; or a checkpoint, timm:NAME")
     out: Path | None = flag(None, "a .png, .pdf or .svg file (default: runs/FIGURE.png)")
     size: tuple[float, float] | None = flag(
         None, "width and height, in inches", least=1, most=50, metavar=("WIDTH", "HEIGHT")
@@ -217,15 +213,11 @@ class Config:
     difference: tuple[str, str] | None = flag(
         None, "draw A minus B, paired by seed", metavar=("A", "B")
     )
-    by: tuple[str, ...] = flag(
-        (), "a sweep's one or two flags, without their dashes: lr batch-size"
-    )
+    by: tuple[str, ...] = flag((), "a sweep's one or two flags, with no dashes: lr batch-size")
     table: Path | None = flag(None, "also write the table, to a .md or a .tex file")
     score: str | None = flag(None, "which epoch of a probe to show", choices=("best", "last"))
     published: bool = flag(True, "mark the papers' values")
-    data: str | None = flag(
-        None, "a picture's images: any set, folder or file (default: the run's)"
-    )
+    data: str | None = flag(None, "a picture's images: any set or file (default: the run's)")
     label_column: str | None = flag(None, "which column of a table holds their classes")
     bands: str | None = flag(None, "which bands are red, green and blue, such as 3,2,1")
     query: tuple[str, ...] = flag((), "which of them to show: by file name, or by class")
@@ -260,21 +252,17 @@ def picture(cfg: Config) -> Any:
         encoder, model, size = baselines.Pretrained(name), None, 64
     else:
         saved = run_folder.load(name)
-        name, encoder, size = (
-            saved["method"],
-            common.load_encoder(saved),
-            saved["config"]["image_size"],
-        )
+        name, encoder = saved["method"], common.load_encoder(saved)
+        size = encoder.image_size
         model = scripts.rebuild(saved, cfg.script)[0] if needs_script else None
     if cfg.data:
-        how = Reading(cfg.label_column, cfg.bands)
-        images = sources.for_pictures(cfg.data, size, cfg.cache or cli.CACHE, how)
+        how = Reading(size, Path(cfg.cache or cli.CACHE), cfg.label_column, cfg.bands)
+        images = sources.for_pictures(cfg.data, how)
         images = images[common.nested_order(images.labels, cfg.seed)]
     else:
         images = common.training_images(saved, None, cfg.cache)
-    subject = Subject(
-        name, model, encoder, queries_first(images, cfg.query), len(cfg.query) or SHOWN
-    )
+    images = queries_first(images, cfg.query)
+    subject = Subject(name, model, encoder, images, len(cfg.query) or SHOWN)
     torch.manual_seed(cfg.seed)
     with torch.no_grad():
         return charts.draw_picture(*PICTURES[cfg.figure](subject))
@@ -302,11 +290,8 @@ def chart(cfg: Config) -> Any:
         points = [*curves.FIGURES[cfg.figure][0](results)]
     if not points:
         raise InputError(f"these inputs hold nothing that the figure '{cfg.figure}' shows")
-    if (
-        cfg.published
-        and not cfg.difference
-        and (marks := charts.published_points(cfg.figure, points))
-    ):
+    marks = charts.published_points(cfg.figure, points) if cfg.published else []
+    if marks and not cfg.difference:
         results.score, marked = cfg.score or "best", {mark.panel for mark in marks}
         pairs = zip(points, curves.FIGURES[cfg.figure][0](results), strict=True)
         points = [best if last.panel in marked else last for last, best in pairs]

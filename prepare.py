@@ -25,9 +25,9 @@ class Config:
 
 def main(argv: list[str] | None = None) -> None:
     cfg = parse(Config, argv, __doc__)
-    how = Reading(cfg.label_column, cfg.bands)
+    how = Reading(cfg.image_size, Path(cfg.cache), cfg.label_column, cfg.bands)
     for source in cfg.sources:
-        for load in find_tasks(source, cfg.image_size, Path(cfg.cache), how).values():
+        for load in find_tasks(source, how).values():
             load()
 
 

@@ -93,7 +93,7 @@ def evaluations(
     job: str, stack: str, device: torch.device, arch: str, precision: str = "auto"
 ) -> Iterator[None]:
     """Yields before each of an endless series of kNN evaluations or probes."""
-    images = sources.one_task("shapes", 64, "data")["train"]
+    images = sources.one_task("shapes", common.Config().reading)["train"]
     a, b = (images[torch.arange(i, i + 1000)].to(device) for i in (0, 1000))
     if stack == "thesis":
         from benchmarks import peers
@@ -144,7 +144,7 @@ def run_case(args: argparse.Namespace) -> Row:
         else:
             from benchmarks import peers
 
-            pixels = sources.one_task("shapes", 64, "data")["train"].pixels
+            pixels = sources.one_task("shapes", common.Config().reading)["train"].pixels
             model = peers.PEERS[job](args.arch)
             batch_size = script_and_settings(job, stack, args)[1].batch_size
             loop = peers.steps(model, pixels, batch_size, device, stack, args.precision)
@@ -211,7 +211,7 @@ def matmul_rate(device: torch.device, precision: str = "auto") -> float:
 
 def measure(args: argparse.Namespace) -> list[Row]:
     device = machine.pick_device(args.device)
-    sources.one_task("shapes", 64, "data")  # so that no case pays for drawing it
+    sources.one_task("shapes", common.Config().reading)  # so that no case pays for drawing it
     precision = machine.pick_precision(device, args.precision)
     rate, rows = matmul_rate(device, precision), []
     threads = f"CPU, {torch.get_num_threads()} threads"

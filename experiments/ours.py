@@ -36,15 +36,7 @@ def record(results: Path) -> Plan:
     """Our best recipe, by the Barlow thesis' own probe. parts.csv has the other poolings."""
     yield Figure("record", results / "curves.png", "--score last")
     sizes, cifar = plan.sizes("250 1000 4000 16000"), variable("CIFAR")
-    flags = [
-        "--recipe",
-        "small",
-        *CONV.split(),
-        "--steps",
-        plan.count("STEPS", 2400),
-        "--eval-every",
-        0,
-    ]
+    flags = f"--recipe small {CONV} --steps {plan.count('STEPS', 2400)} --eval-every 0".split()
     for n, seed in product(sizes, plan.seeds("42 43 44")):
         run, how = folder(results, "frugal", n, seed), ["--protocol", "cifar10-barlow"]
         yield pretrain("frugal", n, seed, run, *flags, "--save-every", 100_000)
@@ -131,11 +123,9 @@ def course(results: Path) -> Plan:
             for picture in PICTURES.get(method, "views").split():
                 yield Figure(picture, images / f"{method}_{picture}.png", "", (good / "final.pt",))
     if (stored := ROOT / "results").exists():  # an installed copy has no measured results
-        study = stored / "critical-periods"
+        study, best = stored / "critical-periods", stored / "record/probe.csv"
         yield Figure("curves", images / "curves.png", CURVES, (stored / "laptop/probe.csv",))
-        yield Figure(
-            "record", images / "record.png", "--score last", (stored / "record/probe.csv",)
-        )
+        yield Figure("record", images / "record.png", "--score last", (best,))
         yield Figure("peaks", images / "peaks.png", "", (*sorted(stored.glob("frugal/n*_seed*")),))
         inputs = study / "probe.csv", *sorted(study.glob("*_seed*"))
         yield Figure("periods", images / "periods.png", "", inputs)

@@ -4,6 +4,7 @@ import os
 from argparse import SUPPRESS
 from itertools import chain, product
 from pathlib import Path
+from typing import Any
 
 from experiments import plan
 from experiments.ours import CONV
@@ -67,9 +68,10 @@ def own(results: Path, path: str) -> Plan:
         parser.add_argument(name, dest=name)
     given = vars(parser.parse_known_args(plan.words("FLAGS"))[0])
     device = "CPU" if machine.pick_device(given.pop("--device", "auto")).type == "cpu" else "GPU"
-    how = Reading(given.get(READING[0]), given.get(READING[1]), given.get(READING[2]))
+    choices: list[Any] = [given.get(name) for name in READING]
+    how = Reading(SIDES[device], Path(given.get("--cache", CACHE)), *choices)
     reading = [*chain(*given.items())]
-    splits = sources.one_task(path, SIDES[device], given.get("--cache", CACHE), how)
+    splits = sources.one_task(path, how)
     claim(results, path, splits)
 
     is_labelled = len(splits["train"].labelled().labels.unique()) > 1

@@ -126,10 +126,8 @@ class Runner:
         if failed := [job for job in self.jobs if not mark(job, self.results).exists()]:
             for job in failed:
                 note(f"failed: {job.run.name}")
-            advice = (
-                "If a folder was refused, set OUT to another, or put the flag it names in FLAGS"
-            )
-            raise InputError(f"the same command tries those again. {advice}")
+            advice = "set OUT to another, or put the flag it names in FLAGS"
+            raise InputError(f"the same command tries those again. For a refused folder, {advice}")
         with open(self.results / "table.txt", "wb") as table:
             drawn = [  # the main one comes last
                 self.draw(figure, stdout=subprocess.DEVNULL if figure.inputs else table)

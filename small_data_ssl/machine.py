@@ -33,9 +33,8 @@ def pick_device(name: str = "auto") -> torch.device:
         name = "cuda"
     elif name == "auto":
         name = "mps" if torch.backends.mps.is_available() else "cpu"
-        refuse_an_idle_card(
-            f"has {f'CUDA {torch.version.cuda}' if torch.version.cuda else 'no CUDA'}"
-        )
+        cuda = torch.version.cuda
+        refuse_an_idle_card(f"has CUDA {cuda}" if cuda else "has no CUDA")
     try:
         if (wanted := torch.device(name)).type == "cuda" and wanted.index is not None:
             torch.cuda.set_device(wanted)  # or GPU 0 would be asked what this one can do
@@ -81,9 +80,8 @@ def pick_precision(device: torch.device, name: str = "auto") -> str:
         return "bf16"
     if device.type == "cuda":  # without tensor cores, fp16 is the slower: pytorch issue 121957
         is_cut_down = re.search(r"GTX|MX\d|\bT\d{3}", torch.cuda.get_device_name(device))
-        return (
-            "fp32" if is_cut_down or torch.cuda.get_device_capability(device) < (7, 0) else "fp16"
-        )
+        is_old = torch.cuda.get_device_capability(device) < (7, 0)
+        return "fp32" if is_cut_down or is_old else "fp16"
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 

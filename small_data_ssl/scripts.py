@@ -6,7 +6,6 @@ For fisher.py, the pictures and the experiments, which use a script's own code a
 import ast
 import importlib.util
 import inspect
-import shlex
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -24,13 +23,6 @@ def find(method: str) -> Path | None:
     """The user's own script, in the working folder, comes before ours."""
     places = (folder / f"{method}.py" for folder in (Path(), ROOT, ROOT / "extras"))
     return next((path for path in places if path.is_file()), None)
-
-
-def command(script: str | Path, *words: object) -> str:
-    """A line to paste into a shell, in the working folder."""
-    path = Path(script).absolute()
-    path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    return shlex.join(["python", path.as_posix(), *map(str, words)])
 
 
 def code_of(path: Path, model: type | None = None) -> str:

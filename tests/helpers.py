@@ -178,15 +178,19 @@ def save(path, image=100, **options):
 
 
 def load(source, size=8, **reading):
-    return sources.one_task(str(source), size, "cache", Reading(**reading))
+    return sources.one_task(str(source), Reading(size, Path("cache"), **reading))
+
+
+def for_monitor(source, **reading):
+    return next(sources.for_monitor(source, Reading(8, Path("cache"), **reading), by_place=False))
 
 
 def for_pretraining(source, size, cache):
-    return holdout.for_pretraining(sources.one_task(str(source), size, cache))
+    return holdout.for_pretraining(sources.one_task(str(source), Reading(size, Path(cache))))
 
 
 def for_probe(source, size, cache):
-    for name, splits in sources.each_task(str(source), size, cache):
+    for name, splits in sources.each_task(str(source), Reading(size, Path(cache)), ()):
         yield name, *holdout.for_probe(splits, name)
 
 

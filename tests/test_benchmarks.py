@@ -11,6 +11,7 @@ from helpers import ROOT, read_csv
 from benchmarks import gpu_check, held_out, speed
 from small_data_ssl.cli import InputError
 from small_data_ssl.images import sources
+from small_data_ssl.images.store import Reading
 
 
 def test_the_clock_leaves_out_the_warm_up(monkeypatch):
@@ -62,7 +63,7 @@ def test_gpu_check_asks_for_a_share_of_the_card_and_twice_the_tuned_peer(
 def test_each_case_runs(case, monkeypatch, data):
     for peer in ("lightly", "timm", "transformers"):
         pytest.importorskip(peer)
-    images = sources.one_task(str(data), 64, str(data.parent / "cache"))["train"]
+    images = sources.one_task(str(data), Reading(64, data.parent / "cache"))["train"]
     images = images[torch.arange(2000) % 40]
     monkeypatch.setattr(sources, "one_task", lambda *_: {"train": images, "val": images})
     monkeypatch.setitem(speed.common.VITS, "micro", (16, 1, 2, 8))

@@ -99,8 +99,8 @@ def test_the_notebook_has_no_outputs_and_runs_once_its_loss_is_written(
     for name, value in {"DATA": "shapes", "STEPS": 4, "OUT": tmp_path / "lab"}.items():
         monkeypatch.setenv(f"LAB_{name}", str(value))
     monkeypatch.setattr(sources, "SHAPES", {"train": 2000, "val": 40, "test": 40})
-    load = sources.load_shapes
-    monkeypatch.setattr(sources, "load_shapes", lambda size, _: load(size, tmp_path / "cache"))
+    find, cache = sources.find_tasks, tmp_path / "cache"
+    monkeypatch.setattr(sources, "find_tasks", lambda s, how: find(s, how._replace(cache=cache)))
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.chdir(ROOT / "docs/course")
     names = {"__name__": "__main__"}

@@ -114,7 +114,7 @@ def test_deep_folders_and_vast_class_numbers_are_refused():
     with pytest.raises(InputError, match="over 64 deep"):
         load("set")
     (write_vtab(Path("bundle"), ["t"]) / "t/test.txt").write_text("test/0.png 2000000000")
-    with pytest.raises(InputError, match="line 1: class numbers stay under"):
+    with pytest.raises(InputError, match="line 1: .*class number to 99,999"):
         load("bundle")
 
 

@@ -9,35 +9,30 @@ from pathlib import Path
 import numpy as np
 
 from small_data_ssl.cli import InputError
-from small_data_ssl.images.files import image_files, subfolders
+from small_data_ssl.images.files import all_files, is_image, subfolders
 from small_data_ssl.images.layouts import Layout, Listing, is_vtab_task
 from small_data_ssl.images.names import split_named, words
 from small_data_ssl.images.store import UNLABELLED
 from small_data_ssl.scores import VTAB_GROUPS
 from small_data_ssl.tables import read_text
 
-MOST_CLASSES = 100_000
 VTAB_LISTS = {"train": "train800", "val": "val200", "trainval": "train800val200", "test": "test"}
 
 
 def list_tiny_imagenet(root: Path) -> Layout:
     """Classes are in sorted order, validation images in the annotations'. test/ has no labels."""
     label = {folder.name: i for i, folder in enumerate(subfolders(root / "train"))}
-    train = [f for f in image_files(root / "train") if "/" in f]
+    images = [name for name in all_files(root) if is_image(name)]
+    train = [(n, label[n.split("/")[1]]) for n in images if re.match("train/.*/", n)]
     # Many users have moved the validation images into class folders, so find them by name.
-    moved = {name.split("/")[-1]: name for name in image_files(root / "val")}
-    val = []
+    val, moved = [], {name.split("/")[-1]: name for name in images if name.startswith("val/")}
     for where, line in read_lines(root / "val/val_annotations.txt"):
         name, wnid, *_ = *line.split(), ""
         if wnid not in label:
             raise InputError(f"{where}: the class '{wnid}' has no folder in {root / 'train'}")
-        val.append((f"val/{moved.get(name, f'images/{name}')}", label[wnid]))
-    listing = {"train": [(f"train/{f}", label[f.split("/")[0]]) for f in train], "val": val}
-    layout = Layout("Tiny-ImageNet", listing, list(label), is_published=True)
-    if (root / "test").is_dir():
-        unlabelled = [f"test/{name}" for name in image_files(root / "test")]
-        layout.left_out["images without labels"] = unlabelled
-    return layout
+        val.append((moved.get(name, f"val/images/{name}"), label[wnid]))
+    rest = {"images without labels": [name for name in images if name.startswith("test/")]}
+    return Layout("Tiny-ImageNet", {"train": train, "val": val}, [*label], rest, is_published=True)
 
 
 def vtab_tasks(root: Path) -> list[Path]:
@@ -49,11 +44,8 @@ def list_vtab(task: Path) -> Layout:
     for split, name in VTAB_LISTS.items():
         listing[split] = []
         for where, line in read_lines(task / f"{name}.txt"):
-            match = re.fullmatch(r"(.+?)\s+([0-9]+)", line)
-            if not match:
-                raise InputError(f"{where}: expected a path, a space and a class number: {line!r}")
-            if int(match[2]) >= MOST_CLASSES:
-                raise InputError(f"{where}: class numbers stay under {MOST_CLASSES:,}")
+            if not (match := re.fullmatch(r"(.+?)\s+(0*[0-9]{1,5})", line)):
+                raise InputError(f"{where}: expected a path and a class number to 99,999: {line!r}")
             listing[split].append((match[1].replace("\\", "/"), int(match[2])))
         if not listing[split]:
             raise InputError(f"{task / name}.txt lists no images")

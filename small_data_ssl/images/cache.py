@@ -3,7 +3,6 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,25 +13,19 @@ import torch
 
 from small_data_ssl.cli import InputError, note
 from small_data_ssl.disk import atomic, digest, locked
-from small_data_ssl.images.decoding import File, as_rgb, write_pixels
+from small_data_ssl.images.decoding import Opener, as_rgb, write_pixels
 from small_data_ssl.images.files import DECODED
-from small_data_ssl.images.holdout import families, near_copies
+from small_data_ssl.images.holdout import Splits, families, near_copies
 from small_data_ssl.images.layouts import Layout, Listing
-from small_data_ssl.images.store import AS_IS, UNLABELLED, Images, Reading
+from small_data_ssl.images.store import UNLABELLED, Images, Reading
 
 # Raise the number whenever the same file would give other pixels, or the report changes.
 DECODER = 5
 
 
-def load_files(
-    root: Path, lister: Callable[[Path], Layout], size: int, cache: Path, how: Reading = AS_IS
-) -> dict[str, Images]:
-    layout = lister(root)
-    names = [name for entries in layout.splits.values() for name, _ in entries]
-    if not names:
-        raise InputError(f"{root} holds no images")
-    version = [stamp(os.path.join(root, name)) for name in names]
-    return decode(root, version, layout, root.joinpath, size, cache, how)
+def load_files(root: Path, layout: Layout, how: Reading) -> Splits:
+    version = [stamp(os.path.join(root, n)) for part in layout.splits.values() for n, _ in part]
+    return decode(root, version, layout, root.joinpath, how)
 
 
 def stamp(path: str | Path) -> tuple[int, int, int] | None:
@@ -41,32 +34,25 @@ def stamp(path: str | Path) -> tuple[int, int, int] | None:
     return stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
-def decode(
-    source: Path,
-    version: object,
-    layout: Layout,
-    open_image: Callable[[str], File],
-    size: int,
-    cache: Path,
-    how: Reading = AS_IS,
-) -> dict[str, Images]:
+def decode(source: Path, version: object, layout: Layout, opener: Opener, how: Reading) -> Splits:
     """The layout's splits, memory-mapped from the cache. A new `version` rebuilds the cache."""
-    listing = layout.splits
+    listing, size = layout.splits, how.size
     by_split = {split: [name for name, _ in entries] for split, entries in listing.items()}
-    names = [name for part in by_split.values() for name in part]
+    if not (names := [name for part in by_split.values() for name in part]):
+        raise InputError(f"{source} holds no images")
     choices = [choice for choice in (how.bands, how.scales is not None) if choice]
     family = f"{size}px-{digest(str(source), *choices)}"
     key = digest(by_split, version, how.scales, DECODER)
-    pixels_path = cache / DECODED / f"{family}-{key}.uint8"
+    pixels_path = how.cache / DECODED / f"{family}-{key}.uint8"
     report_path = pixels_path.with_suffix(".json")
     if not (report_path.exists() and pixels_path.exists()):
         with locked(pixels_path.with_name(family)):
             if not (report_path.exists() and pixels_path.exists()):  # unless we waited for it
-                open_image(names[0])  # any archive is opened now, and not by each thread
+                opener(names[0])  # any archive is opened now, and not by each thread
                 for old in pixels_path.parent.glob(f"{family}-*"):  # outdated, or left by a kill
                     old.unlink()
                 with atomic(report_path) as report_file, atomic(pixels_path) as pixels_file:
-                    report = write_pixels(pixels_file, names, open_image, size, source.name, how)
+                    report = write_pixels(pixels_file, names, opener, source.name, how)
                     if not report["keys"]:  # the fault may be this machine's, so keep no record
                         cause = f"{names[0]}: {report['skipped'][names[0]]}"
                         raise InputError(f"none of the images of {source} could be read; {cause}")
@@ -87,7 +73,7 @@ def decode(
     if pixels_path.stat().st_size != sum(counts) * 3 * size * size:
         raise InputError(f"{pixels_path} is damaged; delete it, and run this again")
     store = np.asarray(np.memmap(pixels_path, np.uint8, "r")).reshape(-1, 3, size, size)
-    original = partial(as_rgb, open_image, how.bands, report["scales"])
+    original = partial(as_rgb, opener, how._replace(scales=report["scales"]))
     paths, labels = zip(*(entry for entries in kept.values() for entry in entries), strict=True)
     family_of = families(report["keys"], report["copies"], [*map(layout.groups.get, paths)])
     each = torch.tensor(labels), np.array(paths, object), torch.tensor(report["keys"]), family_of

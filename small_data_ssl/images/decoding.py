@@ -15,33 +15,28 @@ from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from small_data_ssl.cli import InputError, extra, progress
 from small_data_ssl.images import scales, tiffs
-from small_data_ssl.images.scales import Scale
-from small_data_ssl.images.store import AS_IS, Reading
+from small_data_ssl.images.store import Reading
+from small_data_ssl.tables import Row
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
 PngImagePlugin.MAX_TEXT_CHUNK = 2**26  # colour profiles outgrow Pillow's 1 MB
 
 File = Path | Image.Image | np.ndarray
+Opener = Callable[[str], File]  # from an image's name
 Decoded = Image.Image | np.ndarray  # 8-bit RGB; or deeper, (height, width, 1 or 3)
 
 
-def write_pixels(
-    path: Path,
-    names: list[str],
-    open_image: Callable[[str], File],
-    size: int,
-    title: str,
-    how: Reading = AS_IS,
-) -> dict[str, Any]:
+def write_pixels(path: Path, names: list[str], opener: Opener, title: str, how: Reading) -> Row:
     """Write each readable image as 3 x size x size bytes, and report on those with a problem."""
     skipped: dict[str, str] = {}
     remarks: dict[str, list[str]] = {}
     deep: dict[str, list[tuple[int, str, scales.Extent]]] = {}  # by kind, with offset and name
-    keys, thumbnails, used = [], [], dict(how.scales or {})
+    keys, thumbnails, size = [], [], how.size
+    scaled = how._replace(scales=(used := dict(how.scales or {})))
 
     def first_look(name: str) -> tuple[Any, ...] | str:
         try:
-            file = open_image(name)
+            file = opener(name)
             content = file.read_bytes() if isinstance(file, Path) else file.tobytes()
             key = int.from_bytes(hashlib.sha256(content).digest()[:7], "big")
             image, remark = read(file, how.bands, name)
@@ -72,31 +67,23 @@ def write_pixels(
                 deep.setdefault(kind, []).append((file.tell(), name, extent))
             file.write(bytes(3 * size * size) if extent else pixels.tobytes())
         for kind, waiting in deep.items():
-            scale = Scale(*used.setdefault(kind, scales.choose([e for _, _, e in waiting])))
-            remark = (
-                f"are {kind}: {scale.low:g} became black and {scale.high:g} white ({scale.how})"
-            )
+            low, high, method = used.setdefault(kind, scales.choose([e for _, _, e in waiting]))
+            remark = f"are {kind}: {low:g} became black and {high:g} white ({method})"
             remarks[remark] = [name for _, name, _ in waiting]
             for offset, name, _ in progress(waiting, f"scaling {title}"):
                 file.seek(offset)
-                file.write(square(as_rgb(open_image, how.bands, used, name, size), size).tobytes())
+                file.write(square(as_rgb(opener, scaled, name, size), size).tobytes())
         file.flush()
         os.fsync(file.fileno())
     report = {"skipped": skipped, "remarks": remarks, "scales": used, "keys": keys}
     return report | {"thumbnails": thumbnails}
 
 
-def as_rgb(
-    open_image: Callable[[str], File],
-    bands: str | None,
-    known: dict[str, Scale],
-    name: str,
-    size: int | None = None,
-) -> Image.Image:
-    image, _ = read(open_image(name), bands, name)
+def as_rgb(opener: Opener, how: Reading, name: str, size: int | None = None) -> Image.Image:
+    image, _ = read(opener(name), how.bands, name)
     if isinstance(image, Image.Image):
         return image
-    return scales.to_bytes(image, known[kind_of(image)], size)
+    return scales.to_bytes(image, (how.scales or {})[kind_of(image)], size)
 
 
 def square(image: Image.Image, size: int) -> np.ndarray:
@@ -124,7 +111,7 @@ def read(file: File, bands: str | None, name: str) -> tuple[Decoded, str]:
             if image.format != "TIFF" or tiffs.is_for_pillow(image, bool(bands)):
                 return from_pillow(image, bands, name)
     except UnidentifiedImageError:
-        if not (isinstance(file, Path) and tiffs.is_tiff(file)):
+        if not (isinstance(file, Path) and file.read_bytes().startswith(tiffs.SIGNATURES)):
             raise
     pixels, remark = tiffs.read_tiff(file, bool(bands))
     return pick_bands(pixels, bands, name), remark
@@ -150,10 +137,8 @@ def pick_bands(pixels: np.ndarray, bands: str | None, name: str) -> Decoded:
     count = pixels.shape[2]
     chosen = [int(band) for band in bands.split(",")] if bands else list(range(count))
     if len(chosen) not in (1, 3) or max(chosen) >= count:
-        raise InputError(
-            f"{name} has {count} bands; say which are red, green and blue with --bands, "
-            f"such as {min(2, count - 1)},{min(1, count - 1)},0. They count from 0"
-        )
+        flag = f"--bands, such as {min(2, count - 1)},{min(1, count - 1)},0. They count from 0"
+        raise InputError(f"{name} has {count} bands; say which are red, green and blue with {flag}")
     pixels = pixels[..., chosen]
     if pixels.dtype not in (np.uint8, bool):
         return pixels

@@ -12,8 +12,9 @@ SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", "
 SUFFIXES |= {".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
 
 
-def is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", DECODED, UNZIPPED)
+def visible(folder: Path) -> list[os.DirEntry[str]]:
+    litter = "__MACOSX", DECODED, UNZIPPED
+    return [e for e in os.scandir(folder) if not e.name.startswith(".") and e.name not in litter]
 
 
 def is_image(name: str) -> bool:
@@ -24,8 +25,7 @@ def subfolders(folder: Path) -> list[Path]:
     """But for our own results, and links to a folder that the way here went through."""
     if len(folder.parts) > DEEPEST:
         raise InputError(f"{Path(*folder.parts[:6])}/... has folders over {DEEPEST} deep")
-    with os.scandir(folder) as entries:
-        found = sorted(Path(e.path) for e in entries if is_visible(e.name) and e.is_dir())
+    found = sorted(Path(entry.path) for entry in visible(folder) if entry.is_dir())
     found = [f for f in found if not ((f / RESULTS).exists() or (f / ".last.pt.lock").exists())]
     way = (folder, *folder.parents)
     links = (inner for inner in found if inner.is_symlink())
@@ -34,15 +34,10 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def files_in(folder: Path) -> list[str]:
-    with os.scandir(folder) as entries:
-        return [entry.name for entry in entries if is_visible(entry.name) and not entry.is_dir()]
+    return [entry.name for entry in visible(folder) if not entry.is_dir()]
 
 
 def all_files(folder: Path) -> list[str]:
     """The sorted paths, relative to `folder`, of all files below it."""
     below = [f"{inner.name}/{name}" for inner in subfolders(folder) for name in all_files(inner)]
     return sorted(files_in(folder) + below)
-
-
-def image_files(folder: Path) -> list[str]:
-    return list(filter(is_image, all_files(folder)))

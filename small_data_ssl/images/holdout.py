@@ -102,22 +102,20 @@ def for_probe(
         held = held_out(splits["train"], by_place)
         used = splits["train"].families[~held]
         train, test = (splits["train"][side].labelled() for side in (~held, held))
-        note(
-            f"{name} has no test split: holding out {len(test)} of {len(train) + len(test)} images"
-        )
+        count = len(train) + len(test)
+        note(f"{name} has no test split: holding out {len(test)} of {count} images")
     if test.is_published:
         return train, test
     for images in splits.values():
         used = torch.cat([used, images.families[torch.isin(images.keys, seen)]])
     leaks = torch.isin(test.families, used)
-    what = (
-        f"{int(leaks.sum())} of its {len(test)} test images, or their copies or groups, were seen"
-    )
-    if leaks.any() and int((~leaks).sum()) < min(10, int(leaks.sum())):
+    leaked = int(leaks.sum())
+    what = f"{leaked} of its {len(test)} test images, or their copies or groups, were seen"
+    if len(test) - leaked < min(10, leaked):
         raise InputError(f"{name} cannot be scored: {what} in training")
     if not len(test) or len(train.labels.unique()) < 2:
         raise InputError(f"{name} has too few images or groups to hold a fifth out; give it test/")
-    if leaks.any():
+    if leaked:
         note(f"{name}: {what} in training, such as {test[leaks].names[0]}; they are left out")
     return train, test[~leaks]
 

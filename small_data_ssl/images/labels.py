@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from itertools import compress
@@ -10,30 +11,32 @@ from pathlib import Path
 
 from small_data_ssl.cli import InputError, note
 from small_data_ssl.images.files import is_image
-from small_data_ssl.images.names import (
-    IMAGE_WORDS,
-    Conflict,
-    are_numbered,
-    one_spelling,
-    plain,
-    split_named,
-    words,
-)
+from small_data_ssl.images.names import IMAGE_WORDS, Conflict, are_numbered, split_named, words
 from small_data_ssl.tables import read_table
 
 TABLES = (".csv", ".tsv", ".jsonl", ".txt")
 LISTS = re.compile(r"(trainval)? ?(file)? ?(list|labels?|annotations?)?")  # which .txt are tables
 PREDICTIONS = ("file", "label", "confidence")  # what probe.py --predict writes: no true labels
 ID_WORDS = IMAGE_WORDS | {"id", "imageid", "file", "filename", "filepath", "name", "path"}
-LABEL_HEADINGS = re.compile(r"(label|class|category|target)(s|es)?( ?(name|id))?")
-SPLIT_HEADINGS = re.compile(r"(data ?)?(split|set|subset|partition|usage|phase)s?")
-GROUP_HEADINGS = re.compile(r"(patient|subject|case|slide|group)s? ?(id|no|number|name)?")
+LABEL = r"(label|class|category|target)(s|es)?( ?(name|id))?"  # the headings of such columns
+GROUP = r"(patient|subject|case|slide|group)s? ?(id|no|number|name)?"
+SPLIT = r"(data ?)?(split|set|subset|partition|usage|phase)s?"
 YES, NO = {"1", "true", "yes"}, {"0", "false", "no"}
 WHOLE = re.compile(r"0*([0-9]+)(?:[.,]0+)?")
-
 ONE_HOT = "one column for each class"
 
 Column = dict[str, str]  # image -> its cell
+
+
+def plain(name: str) -> str:
+    """As people mean it, whatever its case, its spaces and the way its accents are stored."""
+    return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
+
+
+def one_spelling(labels: Iterable[str]) -> list[str]:
+    """Each label as it was first written. The letters A and a stay two classes."""
+    first: dict[str, str] = {}
+    return [first.setdefault(plain(label) if label[1:] else label, label) for label in labels]
 
 
 def key(path: str) -> tuple[str, ...]:
@@ -78,7 +81,8 @@ class Sheet:
         self.advice = ""  # for a probe, if its images have several labels
         _, header, numbered = read_table(self.path)
         rows = [[cell.strip() for cell in row] for row in numbered.values()]
-        if header and is_data(header[0], find):
+        first = header[0] if header else ""  # if it names an image, the table has no header
+        if is_image(first) or (find(first) and not ID_WORDS & set(words(first)[-1:])):
             header, rows = [f"column{i + 1}" for i in range(len(header))], [header, *rows]
         self.header = header
         ids = self.id_column(rows)
@@ -112,11 +116,9 @@ class Sheet:
             named = {cell: split_named(cell) for cell in cells}
             bare = {cell: split for cell, (split, rest) in named.items() if split and not rest}
             is_mostly = 2 * sum(cells[cell] for cell in bare) > cells.total()
-            if (
-                (is_mostly and {"train"} < {*bare.values()})
-                or (SPLIT_HEADINGS.fullmatch(heading.lower()) and any(s for s, _ in named.values()))
-                or (split_named(heading)[1] == "is" and split_named(heading)[0] and {*cells} & YES)
-            ):
+            is_split = re.fullmatch(SPLIT, heading, re.I) and any(s for s, _ in named.values())
+            is_flag = split_named(heading)[1] == "is" and split_named(heading)[0] and {*cells} & YES
+            if (is_mostly and {"train"} < {*bare.values()}) or is_split or is_flag:
                 return i
         return None
 
@@ -140,13 +142,9 @@ class Sheet:
         written = f"/{cell}".replace("\\", "/")
         clues: list[Callable[[str], bool]] = [
             lambda name: name.startswith(folder),
-            lambda name: (
-                f"/{name}".endswith(written) or f"/{name}".rpartition(".")[0].endswith(written)
-            ),
+            lambda name: any(f"/{x}".endswith(written) for x in (name, name.rpartition(".")[0])),
             lambda name: name == folder + cell,
-            lambda name: (
-                (home := Path(name).parent.name) in row or self.path.stem.endswith(f" {home}")
-            ),
+            lambda name: (up := Path(name).parent.name) in row or self.path.stem.endswith(f" {up}"),
         ]
         for clue in clues if len(found) > 1 else ():
             found = [*filter(clue, found)] or found
@@ -160,19 +158,16 @@ class Sheet:
         return one_spelling("" if c in ("NA", "N/A", "#N/A", "NaN", "nan") else c for c in cells)
 
     def under(self, heading: str) -> dict[str, list[str]]:
-        return {
-            self.header[i]: self.cells(i)
-            for i in self.others
-            if plain(self.header[i]) == plain(heading)
-        }
+        found = (i for i in self.others if plain(self.header[i]) == plain(heading))
+        return {self.header[i]: self.cells(i) for i in found}
 
     def choices(self) -> dict[str, list[str]]:
         """The columns that could be the label: those named so, or else those whose cells repeat."""
         if self.is_submission or tuple(self.header) == PREDICTIONS:
             return {}
-        usable = (i for i in self.others if not SPLIT_HEADINGS.fullmatch(self.header[i].lower()))
+        usable = (i for i in self.others if not re.fullmatch(SPLIT, self.header[i], re.I))
         columns = {self.header[i]: self.cells(i) for i in usable if i != self.split_column}
-        if named := {n: c for n, c in columns.items() if is_label_heading(n)}:
+        if named := {n: c for n, c in columns.items() if is_named(n, LABEL)}:
             first = min(named, key=lambda n: "".join(named[n]).isdigit())  # names, not numbers
             is_one = all(agree(named[first], c) and agree(c, named[first]) for c in named.values())
             return {first: named[first]} if is_one else named
@@ -180,11 +175,11 @@ class Sheet:
             rows = zip(*columns.values(), strict=True)
             return {ONE_HOT: ["\0".join(compress(columns, map(int, row))) for row in rows]}
         found = {n: c for n, c in columns.items() if 1 < len(set(c) - {""}) <= 0.6 * len(c)}
-        return {n: c for n, c in found.items() if not is_group_heading(n)} or found
+        return {n: c for n, c in found.items() if not is_named(n, GROUP)} or found
 
     def groups(self, heading: str | None, labels: Column) -> Column:
         """From the column of that heading, or else from one named so that is not the label."""
-        for name in [heading] if heading else filter(is_group_heading, self.header):
+        for name in [heading] if heading else (h for h in self.header if is_named(h, GROUP)):
             for cells in self.under(name).values() if heading != "none" else ():
                 groups = dict(zip(self.images, cells, strict=True))
                 if heading or any(labels.get(image) != g for image, g in groups.items() if g):
@@ -202,30 +197,24 @@ class Sheet:
             heading, _, one = heading.rpartition("=")
         choices = self.under(heading) if heading and not self.is_submission else self.choices()
         if known := {*map(plain, classes)}:
-            choices = {
-                name: cells for name, cells in choices.items() if known & {*map(plain, cells)}
-            }
+            choices = {name: c for name, c in choices.items() if known & {*map(plain, c)}}
         if len(choices) > 1:
-            raise Conflict(
-                f"{self.path}: the label could be {' or '.join(choices)}", *choices, "none"
-            )
+            what = f"{self.path}: the label could be {' or '.join(choices)}"
+            raise Conflict(what, *choices, "none")
         found: dict[str, set[str]] = defaultdict(set)
         for name, cells in choices.items():
             between = separator(set(cells))
             for image, cell in zip(self.images, cells, strict=True):
                 found[image].update(filter(None, re.split(between, cell)))
             if one:
-                return {
-                    i: one if plain(one) in map(plain, x) else f"not {one}"
-                    for i, x in found.items()
-                }
+                has = {image for image in found if plain(one) in map(plain, found[image])}
+                return {image: one if image in has else f"not {one}" for image in found}
             if several := [image for image in found if len(found[image]) > 1]:
                 first, second, *_ = sorted(found[several[0]])
                 flag = shlex.quote(first if name == ONE_HOT else f"{name}={first}")
-                self.advice = (
-                    f"{self.path} gives {len(several)} images several labels, as {several[0]} "
-                    f"has both '{first}' and '{second}'. To score one, give --label-column {flag}"
-                )
+                what = f"{self.path} gives {len(several)} images several labels"
+                example = f"{several[0]} has both '{first}' and '{second}'"
+                self.advice = f"{what}, as {example}. To score one, give --label-column {flag}"
                 return {}
             note(f"{self.path}: {sum(map(len, found.values()))} labels, from {name}")
         return {image: label for image, labels in found.items() for label in labels}
@@ -240,14 +229,7 @@ class Sheet:
         if any(agree(own, self.cells(i)) and agree(self.cells(i), own) for i in self.others):
             return None
         across = (n for n, c in self.choices().items() if not agree(own, c) and not agree(c, own))
-        return next(
-            (name for name in across if are_numbered(classes) or is_label_heading(name)), None
-        )
-
-
-def is_data(cell: str, find: Finder) -> bool:
-    """Whether a table's first cell is no heading."""
-    return is_image(cell) or (bool(find(cell)) and not ID_WORDS & set(words(cell)[-1:]))
+        return next((n for n in across if are_numbered(classes) or is_named(n, LABEL)), None)
 
 
 def separator(cells: set[str]) -> str:
@@ -260,12 +242,8 @@ def separator(cells: set[str]) -> str:
     return "\0"
 
 
-def is_label_heading(heading: str) -> bool:
-    return bool(LABEL_HEADINGS.fullmatch(" ".join(words(heading))))
-
-
-def is_group_heading(heading: str) -> bool:
-    return bool(GROUP_HEADINGS.fullmatch(" ".join(words(heading))))
+def is_named(heading: str, pattern: str) -> bool:
+    return bool(re.fullmatch(pattern, " ".join(words(heading))))
 
 
 def agree(first: list[str], second: list[str]) -> bool:

@@ -10,19 +10,14 @@ from pathlib import Path
 
 from small_data_ssl.cli import InputError, note
 from small_data_ssl.images.files import all_files, files_in, is_image, subfolders
-from small_data_ssl.images.labels import Column, Finder, Sheet, is_table
+from small_data_ssl.images.labels import Column, Finder, Sheet, is_table, one_spelling
 from small_data_ssl.images.masks import find_masks
-from small_data_ssl.images.names import (
-    Conflict,
-    Folder,
-    folder_classes,
-    folder_splits,
-    one_spelling,
-)
-from small_data_ssl.images.store import AS_IS, UNLABELLED, Reading
+from small_data_ssl.images.names import Conflict, Folder, folder_classes, folder_splits
+from small_data_ssl.images.store import UNLABELLED, Reading
 from small_data_ssl.tables import read_table
 
 Listing = dict[str, list[tuple[str, int]]]  # split -> (name, label) of each image
+Folders = dict[str, Folder]  # image -> its folder, less any split's name
 CIFAR_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
 
 
@@ -52,18 +47,17 @@ def is_vtab_task(folder: Path) -> bool:
     return any((folder / f"{name}.txt").exists() for name in ("train800", "train800val200"))
 
 
-def list_folder(
-    root: Path, how: Reading = AS_IS, table: str | None = None, above: Sequence[str] = ()
-) -> Layout:
+def list_folder(root: Path, how: Reading, table: str = "", above: Sequence[str] = ()) -> Layout:
     """`table` is one that was given as the source, and the files `above` lie in wrappers."""
-    column, files = how.label_column, [*above, *all_files(root)]
+    column, files = how.label_column or "", [*above, *all_files(root)]
     images = [name for name in files if is_image(name)]
     masks = find_masks(root, images)
-    images = [name for name in images if name not in masks] + named_outside(root, table)
+    images = [name for name in images if name not in masks]
+    images += named_outside(root, table) if table else []
     parent = {name: tuple(name.split("/")[:-1]) for name in images}
     places = folder_splits(set(parent.values()))
     splits = {name: places[parent[name]][0] for name in images}
-    sheets = read_sheets(root, files, splits, table, column)
+    sheets = tables_in(root, files, splits, table, column)
     splits = find_splits(root, splits, sheets, table)
     folders = {name: places[parent[name]][1] for name in images if splits[name]}
     labels, kind = find_labels(root, splits, folders, sheets, column, table)
@@ -75,35 +69,30 @@ def list_folder(
     sizes = [len(layout.splits.get(split, ())) for split in ("train", "test")]
     layout.is_published = (layout.classes, sizes) == (CIFAR_CLASSES, [50_000, 10_000])
     used = {sheet.name for sheet in sheets}
+    outside = [name for name in images if not splits[name]]
     layout.left_out = {
         "masks": sorted(masks),
-        "images with no row" if table else "images outside the splits": [
-            name for name in images if not splits[name]
-        ],
+        "images with no row" if table else "images outside the splits": outside,
         "files that are no images": [n for n in files if not is_image(n) and n not in used],
     }
     return layout
 
 
-def named_outside(root: Path, table: str | None) -> list[str]:
+def named_outside(root: Path, table: str) -> list[str]:
     """A table that is the source may also give paths that leave its folder."""
-    cells = (
-        (c.strip() for row in read_table(root / table).rows.values() for c in row) if table else ()
-    )
+    cells = (cell.strip() for row in read_table(root / table).rows.values() for cell in row)
     paths = {os.path.normpath(root / c.replace("\\", "/")) for c in cells if is_image(c)}
     outside = (path for path in paths if not path.startswith(f"{root}{os.sep}"))
     return sorted(Path(os.path.relpath(p, root)).as_posix() for p in outside if os.path.isfile(p))
 
 
-def read_sheets(
-    root: Path, files: list[str], splits: dict[str, str], table: str | None, column: str | None
-) -> list[Sheet]:
+def tables_in(root: Path, files: list[str], splits: Column, table: str, column: str) -> list[Sheet]:
     """The tables that name these images. One that names none is passed over, and the cause said."""
     stems = {name.rpartition(".")[0].rpartition("/")[2] for name in splits}
     names = [n for n in files if n == table or (is_table(n) and Path(n).stem not in stems)]
     home = f"{root.name}/" if any(name.startswith("../") for name in names) else ""
     find, sheets, causes = Finder(splits if names else (), home), [], []
-    is_settled = table or re.fullmatch("none|folder[1-9]", column or "")
+    is_settled = table or re.fullmatch("none|folder[1-9]", column)
     for name in names:
         try:
             sheets.append(Sheet(root, name, find, splits))
@@ -118,7 +107,7 @@ def read_sheets(
     return sheets
 
 
-def find_splits(root: Path, by_folder: Column, sheets: list[Sheet], table: str | None) -> Column:
+def find_splits(root: Path, by_folder: Column, sheets: list[Sheet], table: str) -> Column:
     """Each image's split, or '' if it is left out. What anything holds out is never trained on."""
     splits, named = dict(by_folder), [sheet for sheet in sheets if sheet.split]
     for sheet, other in permutations(named, 2):  # a test.csv of every image is no split
@@ -133,9 +122,8 @@ def find_splits(root: Path, by_folder: Column, sheets: list[Sheet], table: str |
     is_strict = bool(table) or has_list or "train" in by_folder.values()
     sizes = Counter(splits.values())
     if not (is_strict or sizes["train"]) and 0 < 10 * sizes[""] < len(splits):
-        raise Conflict(
-            f"the splits of {root} leave {sizes['']} of {len(splits)} images to train on"
-        )
+        left = f"{sizes['']} of {len(splits)} images"
+        raise Conflict(f"the splits of {root} leave {left} to train on")
     for name, split in splits.items():
         if table and split in ("", "train") and name not in listed:
             splits[name] = ""
@@ -147,16 +135,11 @@ def find_splits(root: Path, by_folder: Column, sheets: list[Sheet], table: str |
 
 
 def find_labels(
-    root: Path,
-    splits: Column,
-    folders: dict[str, Folder],
-    sheets: list[Sheet],
-    column: str | None,
-    table: str | None,
+    root: Path, splits: Column, folders: Folders, sheets: list[Sheet], column: str, table: str
 ) -> tuple[Column, str]:
     """Each image's class, and the layout's name. Class folders come before tables."""
     labels: Column = {}
-    level = re.fullmatch("folder([1-9])", column or "")
+    level = re.fullmatch("folder([1-9])", column)
     if level or not (table or column == "none" or (column and sheets)):
         by_split = defaultdict(set)
         for name, folder in folders.items():
@@ -164,7 +147,7 @@ def find_labels(
         found = folder_classes(root, by_split, int(level[1]) if level else None)
         labels = {n: found[splits[n], f] for n, f in folders.items() if (splits[n], f) in found}
     classes, kind = set(labels.values()), "class folders" if labels else "images without labels"
-    sheets = [s for s in sheets if not level and column != "none" and table in (None, s.name)]
+    sheets = [s for s in sheets if not level and column != "none" and table in ("", s.name)]
     for sheet in sheets:
         if sheet.images and not any(map(splits.get, sheet.images)) and sheet.choices():
             what = f"{sheet.images[0]} and others, which lie outside the splits of {root}"
@@ -180,10 +163,10 @@ def find_labels(
             labels, kind = more | labels, "class folders and " * bool(classes) + "a label table"
         elif sheet.others:
             note(sheet.advice or f"{sheet.path} gives no labels under {', '.join(sheet.header)}")
-    if column not in (None, "none") and not (labels or any(sheet.advice for sheet in sheets)):
+    if column not in ("", "none") and not (labels or any(sheet.advice for sheet in sheets)):
         has = f"; its columns are {', '.join(sheets[0].header)}" if sheets else ""
         raise InputError(f"{root} has no labels under '{column}'{has}")
-    if column not in (None, "none") and not (level or sheets):
+    if column not in ("", "none") and not (level or sheets):
         note(f"warning: {root} has no table, so --label-column is not used")
     sizes = Counter(label for name, label in labels.items() if splits[name] == "train")
     if len(top := sizes.most_common(2)) > 1 and classes and not level:

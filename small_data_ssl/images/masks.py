@@ -58,9 +58,8 @@ def are_flat(root: Path, names: list[str]) -> bool:
         with Image.open(root / name) as image:
             require_room(image.width * image.height, 1)
             x = np.asarray(image if image.mode[0] in "IF" else image.convert("L"))
-        return (
-            np.sort(np.unique(x, return_counts=True)[1])[-12:].sum() > 0.9 * x.size and x.min() < 9
-        )
+        shades, counts = np.unique(x, return_counts=True)
+        return np.sort(counts)[-12:].sum() > 0.9 * x.size and shades[0] < 9
 
     try:
         return all(map(is_flat, names[:: 1 + len(names) // 5]))

@@ -2,9 +2,8 @@
 
 import re
 import shlex
-import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from small_data_ssl.cli import InputError
@@ -27,17 +26,6 @@ class Conflict(InputError):
         flags = f"--label-column {' or '.join(map(shlex.quote, columns))}; or give " * bool(columns)
         table = "--data a table with lines such as 'file,label,split' and 'a/1.png,cat,train'"
         super().__init__(f"{what}. Give {flags}{table}")
-
-
-def plain(name: str) -> str:
-    """As people mean it, whatever its case, its spaces and the way its accents are stored."""
-    return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
-
-
-def one_spelling(labels: Iterable[str]) -> list[str]:
-    """Each label as it was first written. The letters A and a stay two classes."""
-    first: dict[str, str] = {}
-    return [first.setdefault(plain(label) if label[1:] else label, label) for label in labels]
 
 
 def words(name: str) -> list[str]:
@@ -83,17 +71,12 @@ def splits_among(has_folders: dict[str, bool], alone: bool) -> dict[str, tuple[s
     named = {name: split_named(name) for name in has_folders}
     found = {name: n for name, n in named.items() if n == ("unlabelled", "")}
     named = {name: n for name, n in named.items() if name not in found}
-    for name, (split, rest) in named.items():
-        if not split:
-            continue
+    has_train = any(SPLIT_FOLDERS.get(name.lower()) == "train" for name in named)
+    for name, (split, rest) in ((name, n) for name, n in named.items() if n[0]):
         partners = {other for other, same in named.values() if same == rest} - {"", split}
         alike = [n for n in named if n != name and has_folders[n] == has_folders[name]]
         could_be_class = rest or any(not words(n) or set(words(n)) - FILLER for n in alike)
-        is_spare = (
-            name.lower() not in SPLIT_FOLDERS
-            and split == "train"
-            and any(SPLIT_FOLDERS.get(other.lower()) == split for other in named)
-        )  # train2/ beside train/
+        is_spare = split == "train" and name.lower() not in SPLIT_FOLDERS and has_train  # train2/
         if (partners or (alone and not could_be_class)) and not is_spare:
             found[name] = split, rest
     # Train Data/ and Final Test/ share no word. But toy_train/ and test_tube/ may be classes.
@@ -140,9 +123,8 @@ def folder_classes(
         classes = {n for n in names_at(train, depth - 1) if any(n in other for other in others)}
     found: dict[tuple[str, Folder], str] = {}
     for split in folders.keys() - {"unlabelled"} if classes else ():
-        at = (
-            depth if split == "train" and len(classes) > 1 else class_depth(folders[split], classes)
-        )
+        is_settled = split == "train" and len(classes) > 1
+        at = depth if is_settled else class_depth(folders[split], classes)
         if level and not names_at(folders[split], at) & classes or level and split == "train":
             at += level - 1
         found |= {(split, folder): folder[at] for folder in folders[split] if len(folder) > at}

@@ -34,9 +34,8 @@ def as_floats(pixels: np.ndarray) -> np.ndarray:
 def resized(pixels: np.ndarray, size: int) -> np.ndarray:
     """Floats (H, W, bands) -> (size, size, bands)."""
     bands = (Image.fromarray(np.ascontiguousarray(band)) for band in pixels.transpose(2, 0, 1))
-    return np.dstack(
-        [np.asarray(band.resize((size, size), Image.Resampling.BILINEAR)) for band in bands]
-    )
+    small = (band.resize((size, size), Image.Resampling.BILINEAR) for band in bands)
+    return np.dstack([*map(np.asarray, small)])
 
 
 def limits(x: np.ndarray) -> tuple[float, float]:

@@ -29,9 +29,8 @@ def draw_shapes(name: str) -> Image.Image:
     rows, columns, rings = wave(y), wave(x), wave(radius)
     fill = (rows, columns, 2 * rows * columns, rows + columns, rings)[pattern].clip(-1, 1)
     # Faint tints only. Strong ones tell images apart so easily that DINO learns nothing else.
-    dark, light, left, right = np.array([[0.1], [0.9], [0.5], [0.5]]) + rng.uniform(
-        -0.06, 0.06, (4, 3)
-    )
+    tints = rng.uniform(-0.06, 0.06, (4, 3))
+    dark, light, left, right = np.array([[0.1], [0.9], [0.5], [0.5]]) + tints
     shape = dark + (light - dark) * (fill[..., None] + 1) / 2
     background = left + (right - left) * np.linspace(0, 1, 64)[:, None]
     cover = (rng.uniform(22, 30) - inside).clip(0, 1)[..., None]  # soft over one pixel

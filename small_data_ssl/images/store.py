@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,15 +18,14 @@ UNLABELLED = -1
 
 
 class Reading(NamedTuple):
-    """How to read a source, where its files leave a choice."""
+    """How to read a source. The last four are for where its files leave a choice."""
 
+    size: int  # pixels a side
+    cache: Path
     label_column: str | None = None
     bands: str | None = None  # such as "3,2,1"
     group_column: str | None = None
     scales: dict[str, Any] | None = None  # another source's, for images of more than 8 bits
-
-
-AS_IS = Reading()
 
 
 @dataclass

@@ -10,6 +10,7 @@ from small_data_ssl.cli import extra
 
 logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # or a line for each such file
 
+SIGNATURES = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 BITS, PHOTOMETRIC, DESCRIPTION, ORIENTATION, SAMPLES, FORMAT = 258, 262, 270, 274, 277, 339  # tags
 COMPRESSION, NO_DATA = 259, 42113  # the second is GDAL's
 USUAL_COMPRESSIONS = (1, 5, 8, 32773, 32946)  # none, LZW, Deflate, PackBits, and Deflate again
@@ -23,11 +24,6 @@ def require_room(pixels: int, bytes_each: int) -> None:
         raise ValueError(f"it is past the limit of {MOST_PIXELS:,} pixels or {MOST_BYTES:,} bytes")
 
 
-def is_tiff(path: Path) -> bool:
-    with open(path, "rb") as file:
-        return file.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-
-
 def is_for_pillow(image: Any, has_bands: bool) -> bool:
     """Plain 8-bit, or the deep kind that Pillow reads right: simple grey."""
     tags, bits = image.tag_v2, max(image.tag_v2.get(BITS, (1,)))
@@ -36,15 +32,11 @@ def is_for_pillow(image: Any, has_bands: bool) -> bool:
     if image.is_animated and (has_channels or is_array):
         return False
     if bits <= 8:
-        hides_bands = tags.get(PHOTOMETRIC) in (0, 1) and tags.get(SAMPLES, 1) > len(
-            image.getbands()
-        )
-        is_cut = has_bands and tags.get(SAMPLES, 1) > len(image.getbands())
-        return tags.get(FORMAT, (1,))[0] == 1 and not hides_bands and not is_cut
+        drops_bands = tags.get(SAMPLES, 1) > len(image.getbands())
+        needs_bands = has_bands or tags.get(PHOTOMETRIC) in (0, 1)  # grey, and then some more
+        return tags.get(FORMAT, (1,))[0] == 1 and not (drops_bands and needs_bands)
     is_grey = tags.get(PHOTOMETRIC) == 1 and tags.get(SAMPLES, 1) == 1 and NO_DATA not in tags
-    is_right = image.mode.startswith("I;16") or (
-        tags.prefix == b"II" and tags.get(FORMAT) in ((2,), (3,))
-    )
+    is_right = image.mode[:4] == "I;16" or tags.prefix == b"II" and tags.get(FORMAT) in ((2,), (3,))
     return is_grey and is_right and tags.get(COMPRESSION, 1) in USUAL_COMPRESSIONS
 
 

@@ -6,14 +6,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, for_pretraining, for_probe, load, read_csv, save, train, write_vtab
+from helpers import (
+    ROOT,
+    for_monitor,
+    for_pretraining,
+    for_probe,
+    load,
+    read_csv,
+    save,
+    train,
+    write_vtab,
+)
 from PIL import Image
 
 import barlow
 import common
 import probe
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import holdout, sources
+from small_data_ssl.images import holdout
 
 SHORT = "--epochs 1 --min-cooldown-steps 1"
 
@@ -131,7 +141,7 @@ def test_the_hold_out_has_the_sets_own_mix():
 def test_no_monitor_meets_a_scored_image(splits):
     for k, split in enumerate(splits.split() or ["."]):
         write(40, f"set/{split}/{{c}}/{{i}}.png", first=100 * k)
-    met = [*for_pretraining("set", 8, "cache"), *next(sources.for_monitor("set", 8, "cache"))]
+    met = [*for_pretraining("set", 8, "cache"), *for_monitor("set")]
     assert all(len(images) and scored()[1].isdisjoint(images.names) for images in met)
 
 

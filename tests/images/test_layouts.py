@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import for_pretraining, for_probe, load, save
+from helpers import for_monitor, for_pretraining, for_probe, load, save
 
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import layouts, sources
+from small_data_ssl.images import layouts
 from small_data_ssl.images.store import Reading
 
 GREY = {"cat": 60, "dog": 120}
@@ -276,7 +276,7 @@ def test_any_tree_is_read_with_every_file_accounted_for_or_refused_in_one_line(s
             lines = (f"{name},{rng.choice('ab')}" for name in sorted(files) if rng.random() < 0.8)
             table("t.csv", "file,label", *lines)
         try:
-            layout = layouts.list_folder(root)
+            layout = layouts.list_folder(root, Reading(8, Path("cache")))
         except InputError as error:
             outcomes["refused"] += 1
             assert "\n" not in str(error)
@@ -295,5 +295,5 @@ def test_any_tree_is_read_with_every_file_accounted_for_or_refused_in_one_line(s
 
 def test_a_monitor_takes_the_same_choices():
     write("a/{c}/{i}.png", "b/{c}/{i}.png")
-    ((reference, _),) = sources.for_monitor("set", 8, "cache", Reading("folder2"))
+    reference, _ = for_monitor("set", label_column="folder2")
     assert list(reference.classes) == ["cat", "dog"]

@@ -19,7 +19,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import for_pretraining, for_probe, load, save, summary, write_vtab
+from helpers import for_monitor, for_pretraining, for_probe, load, save, summary, write_vtab
 from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor, resize
 
@@ -100,7 +100,7 @@ def test_no_monitor_ever_sees_the_test_split(data):
     shutil.copytree(data, "set", ignore=shutil.ignore_patterns("val"))
     seen = (
         *for_pretraining("set", 8, "cache"),
-        *next(sources.for_monitor("set", 8, "cache")),
+        *for_monitor("set"),
     )
     assert all(len(part) and name.startswith("train/") for part in seen for name in part.names)
     assert all(n.startswith("test/") for n in next(for_probe("set", 8, "cache"))[2].names)
