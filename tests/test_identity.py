@@ -165,7 +165,7 @@ def test_means_of_other_tasks_are_not_one_curve():
     save("bundle/svhn/test/0.png", 77)
     for tasks in ("cifar dtd", "cifar svhn"):
         score("pixels", data="bundle", flags=f"--protocol knn --image-size 8 --tasks {tasks}")
-    assert sum(title.startswith("mean_partial") for title in curves()) == 2
+    assert sum(title.startswith("mean (2 of 19 tasks)") for title in curves()) == 2
 
 
 def test_random_encoders_of_two_shapes_and_traces_of_two_batches_stay_two(data):

@@ -67,6 +67,12 @@ def test_only_seeds_are_averaged():
     }
 
 
+def test_a_partial_mean_is_titled_in_words():
+    tasks = "mean_natural_partial_1_of_7", "mean_partial_4_of_19"
+    figure = plot.main(["curves", table(*({"best": 1, "task": task} for task in tasks))])
+    assert {*drawn(figure)} == {"natural (1 of 7 tasks), vtab", "mean (4 of 19 tasks), vtab"}
+
+
 def test_a_partial_bundle_or_another_protocol_gets_no_published_values():
     path = table({"best": 1, "task": "mean_partial_4_of_19"}, {"best": 1, "protocol": "knn"})
     assert [list(lines) for lines in drawn(plot.main(["curves", path])).values()] == [
