@@ -170,8 +170,11 @@ def config(run):
 def test_curves(settings):
     changes = {"SIZES": "8 16", "METHODS": "barlow mae"}
     rows, lines = experiment("curves", settings, **changes, FLAGS=f"{TOY} --image-size 16")
-    for task, protocol in (("cifar10", "cifar10-barlow"), ("mean_partial_2_of_19", "vtab")):
-        panel, own = lines[f"{task}, {protocol}+epochs=2"], {"task": task}
+    for task, title, protocol in (
+        ("cifar10", "cifar10", "cifar10-barlow"),
+        ("mean_partial_2_of_19", "mean (2 of 19 tasks)", "vtab"),
+    ):
+        panel, own = lines[f"{title}, {protocol}+epochs=2"], {"task": task}
         own["protocol"] = f"{protocol}+epochs=2"
         for method in ("barlow", "mae"):
             assert panel[method] == {n: score(rows, f"{method}_n{n}_", **own) for n in (8, 16)}

@@ -67,7 +67,9 @@ def title(panel: Panel, panels: Panels) -> str:
     """Panels that differ only in their test images are numbered."""
     twins = [other for other in panels if other._replace(test=panel.test) == panel]
     which = f"test set {twins.index(panel) + 1}" if len(twins) > 1 else ""
-    return ", ".join(filter(None, (panel.subject, panel.protocol, which)))
+    partial = r"\b(?:mean_)?([a-z]+)_partial_(\d+)_of_(\d+)"  # as in mean_natural_partial_1_of_7
+    subject = re.sub(partial, r"\1 (\2 of \3 tasks)", panel.subject)
+    return ", ".join(filter(None, (subject, panel.protocol, which)))
 
 
 def group(points: list[Point]) -> Panels:
@@ -174,12 +176,6 @@ def without_paths(label: str) -> str:
     )
 
 
-def in_words(title: str) -> str:
-    """mean_natural_partial_1_of_7 becomes "natural (1 of 7 tasks)", and a long title wraps."""
-    title = re.sub(r"\b(?:mean_)?([a-z]+)_partial_(\d+)_of_(\d+)", r"\1 (\2 of \3 tasks)", title)
-    return textwrap.fill(title.replace("+", " +"), 44)
-
-
 def new_figure(width: float, height: float) -> Any:
     extra("matplotlib", "plot.py")
     from matplotlib.figure import Figure
@@ -196,7 +192,8 @@ def draw(panels: Panels, size: tuple[float, float] | None = None) -> Any:
     legend: dict[str, Any] = {}
     for i, (panel, curves) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(down, across, i, xlabel=panel.x_label)
-        as_typed(axes.set_title(in_words(title(panel, panels)), fontsize=10))
+        heading = textwrap.fill(title(panel, panels).replace("+", " +"), 44)
+        as_typed(axes.set_title(heading, fontsize=10))
         right = axes.twinx() if any(series.kind == AT_RIGHT for series in curves) else axes
         right.set_ylabel(panel.right_label)
         axes.set_ylabel(panel.y_label + f",\nwith its {panel.spread}" * (panel.spread != "range"))
