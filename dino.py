@@ -14,8 +14,8 @@ teacher's low temperature sharpens q, but alone it would let one prototype win. 
 The gap between the two is what a target says about its image.
 
 Method: Caron et al. 2021, "Emerging Properties in Self-Supervised Vision Transformers". It gives no
-recipe for this scale, so the head's size, the crops and the schedule are ours. They learn, but
-slowly: docs/curves.md has a run, and docs/course/4-dino.md has flags for a short one.
+recipe for this scale, so the head's size, the crops and the schedule are ours. With them it
+learns slowly: docs/curves.md has the scores, and docs/course/4-dino.md has flags for a short run.
 
     python dino.py --n 4000 --seed 43
 """
