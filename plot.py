@@ -20,14 +20,14 @@ from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
 import common
-from small_data_ssl import augment, baselines, cli, run_folder, scripts
+from small_data_ssl import augment, baselines, checkpoints, cli, networks, scripts
 from small_data_ssl.cli import InputError, flag, note, positional
 from small_data_ssl.disk import atomic
 from small_data_ssl.figures import charts, curves, thesis
 from small_data_ssl.figures.results import Results
 from small_data_ssl.figures.verdict import verdict
-from small_data_ssl.images import sources
-from small_data_ssl.images.store import Images, Reading
+from small_data_ssl.images import Images, Reading
+from small_data_ssl.own import sources
 from small_data_ssl.pretrained import TIMM
 
 SHOWN = 8  # images across a picture
@@ -56,7 +56,7 @@ class Subject:
         shape.patch_size = vars(encoder).get("patch_size")
         twin = common.encoder(shape, pool=encoder.pool, cls_token=encoder.cls_token is not None)
         if isinstance(twin, common.ConvNet):
-            return common.fitted(twin, self.images, "fp32")
+            return networks.fitted(twin, self.images, "fp32")
         return twin
 
 
@@ -251,7 +251,7 @@ def picture(cfg: Config) -> Any:
             raise InputError(f"{name} has only neighbours and attention, and they need --data")
         encoder, model, size = baselines.Pretrained(name), None, 64
     else:
-        saved = run_folder.load(name)
+        saved = checkpoints.load(name)
         name, encoder = saved["method"], common.load_encoder(saved)
         size = encoder.image_size
         model = scripts.rebuild(saved, cfg.script)[0] if needs_script else None

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from small_data_ssl.cli import CACHE, flag, launch, parse, positional
-from small_data_ssl.images.sources import find_tasks
-from small_data_ssl.images.store import Reading
+from small_data_ssl.data import tasks
+from small_data_ssl.images import Reading
 
 
 @dataclass
@@ -27,7 +27,7 @@ def main(argv: list[str] | None = None) -> None:
     cfg = parse(Config, argv, __doc__)
     how = Reading(cfg.image_size, Path(cfg.cache), cfg.label_column, cfg.bands)
     for source in cfg.sources:
-        for load in find_tasks(source, how).values():
+        for load in tasks(source, how).values():
             load()
 
 

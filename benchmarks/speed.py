@@ -24,14 +24,13 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import common
 import probe
-from small_data_ssl import machine
+from small_data_ssl import data, machine
 from small_data_ssl.cli import InputError, Parser, bounded, launch, note
-from small_data_ssl.images import sources
+from small_data_ssl.keeper import Keeper
 from small_data_ssl.tables import write_csv
 
 Row = dict[str, Any]
@@ -73,15 +72,15 @@ def script_and_settings(method: str, stack: str, args: argparse.Namespace) -> tu
 
 
 def train_ours(method: str, stack: str, clock: Clock, args: argparse.Namespace) -> None:
-    (script, cfg), next_batch = script_and_settings(method, stack, args), common.Run._batch
+    (script, cfg), next_batch = script_and_settings(method, stack, args), common.Run.batch
 
     def timed(run: common.Run) -> Tensor:
         clock.tick()
         return next_batch(run)
 
     # No saving: a run gives it 2% of its time, but one save could fill so short a measurement.
-    timing = mock.patch.object(common.Run, "_batch", timed)
-    no_saving = mock.patch.object(common.Run, "_save_progress")
+    timing = mock.patch.object(common.Run, "batch", timed)
+    no_saving = mock.patch.object(Keeper, "save_progress")
     with tempfile.TemporaryDirectory() as out, timing, no_saving:
         cfg.data, cfg.device, cfg.out = "shapes", args.device, f"{out}/run"
         cfg.compile, cfg.precision = stack.partition("-")[2] or "auto", args.precision
@@ -93,7 +92,7 @@ def evaluations(
     job: str, stack: str, device: torch.device, arch: str, precision: str = "auto"
 ) -> Iterator[None]:
     """Yields before each of an endless series of kNN evaluations or probes."""
-    images = sources.one_task("shapes", common.Config().reading)["train"]
+    images = data.one_task("shapes", common.Config().reading)["train"]
     a, b = (images[torch.arange(i, i + 1000)].to(device) for i in (0, 1000))
     if stack == "thesis":
         from benchmarks import peers
@@ -144,7 +143,7 @@ def run_case(args: argparse.Namespace) -> Row:
         else:
             from benchmarks import peers
 
-            pixels = sources.one_task("shapes", common.Config().reading)["train"].pixels
+            pixels = data.one_task("shapes", common.Config().reading)["train"].pixels
             model = peers.PEERS[job](args.arch)
             batch_size = script_and_settings(job, stack, args)[1].batch_size
             loop = peers.steps(model, pixels, batch_size, device, stack, args.precision)
@@ -156,44 +155,18 @@ def run_case(args: argparse.Namespace) -> Row:
     return {"seconds": seconds, "first": first, "compile": extra, "peak": peak_gigabytes(device)}
 
 
-def dry_step(job: str, args: argparse.Namespace, stack: str, counter: Any) -> None:
-    """One of our steps but for its update, on tensors that have shapes and no values."""
-    with mock.patch.object(torch, "autocast"):
-        if job in ("monitor", "probe"):
-            encoder = common.ViT(args.arch).to("meta")
-            with counter:
-                encoder(torch.empty(2000, 3, 64, 64, device="meta"))
-            return
-        script, cfg = script_and_settings(job, stack, args)
-        model = script.Model(cfg).to("meta")
-        images = torch.empty(cfg.batch_size, 3, cfg.image_size, cfg.image_size, device="meta")
-        with counter:
-            model(*model.views(images)).backward()
-
-
 def arithmetic(job: str, args: argparse.Namespace, stack: str = "ours") -> int:
-    """The floating-point operations in a step's matrix products."""
-    dry_step(job, args, stack, counter := FlopCounterMode(display=False))
+    """The operations in a step's matrix products, counted on tensors that have only shapes."""
+    with mock.patch.object(torch, "autocast"), FlopCounterMode(display=False) as counter:
+        if job in ("monitor", "probe"):
+            common.ViT(args.arch).to("meta")(torch.empty(2000, 3, 64, 64, device="meta"))
+        else:
+            script, cfg = script_and_settings(job, stack, args)
+            model, side = script.Model(cfg).to("meta"), cfg.image_size
+            model(
+                *model.views(torch.empty(cfg.batch_size, 3, side, side, device="meta"))
+            ).backward()
     return counter.get_total_flops()
-
-
-class Launches(TorchDispatchMode):
-    """Counts the operations that compute. Uncompiled, a GPU launches a kernel for each."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += not (func.is_view or "view" in func.__name__ or "empty" in func.__name__)
-        return func(*args, **(kwargs or {}))
-
-
-def launches(job: str, args: argparse.Namespace, stack: str = "ours") -> int:
-    def fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # as a GPU's, it is one operation
-        return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, True)[0]
-
-    with mock.patch.object(machine.F, "scaled_dot_product_attention", fused):
-        dry_step(job, args, stack, counter := Launches())
-    return counter.count
 
 
 def matmul_rate(device: torch.device, precision: str = "auto") -> float:
@@ -211,7 +184,7 @@ def matmul_rate(device: torch.device, precision: str = "auto") -> float:
 
 def measure(args: argparse.Namespace) -> list[Row]:
     device = machine.pick_device(args.device)
-    sources.one_task("shapes", common.Config().reading)  # so that no case pays for drawing it
+    data.one_task("shapes", common.Config().reading)  # so that no case pays for drawing it
     precision = machine.pick_precision(device, args.precision)
     rate, rows = matmul_rate(device, precision), []
     threads = f"CPU, {torch.get_num_threads()} threads"
@@ -234,8 +207,6 @@ def measure(args: argparse.Namespace) -> list[Row]:
             share = arithmetic(job, args, stack) / timing["seconds"] / rate
             row |= {"steps_per_second": float(f"{1 / timing['seconds']:.4g}")}
             row |= {"matmul_share": round(share, 3), "peak_gb": round(timing["peak"] or 0, 2) or ""}
-            if stack in ("ours", "small"):
-                row["launches"] = launches(job, args, stack)
             row |= {"start_seconds": round(timing["first"] - began, 1)}
             row |= {"compile_seconds": round(timing["compile"], 1)}
         rows.append(row)

@@ -25,7 +25,7 @@ from experiments import barlow_thesis, critical_periods, ijepa_thesis, ours, run
 from experiments.plan import Figure, Job, Plan, as_path, count, variable
 from small_data_ssl.cli import InputError, launch, note
 from small_data_ssl.disk import require_writable
-from small_data_ssl.images.files import RESULTS
+from small_data_ssl.own.files import RESULTS
 
 PAPERS = (*barlow_thesis.TARGETS, *ijepa_thesis.TARGETS, *critical_periods.TARGETS)
 OURS = ours.laptop, ours.record, ours.demo, ours.course
@@ -49,11 +49,8 @@ def make_plan(target: str, arguments: list[str], results: Path) -> Plan:
 
 
 def announce(target: str, jobs: list[Job]) -> None:
-    """The cost, before any work. The rates are a slow CPU's, and the sizes are ViT-Tiny's."""
+    """What is known before any work. The runner times the first steps, and then says more."""
     note(f"{target}: {len(jobs)} runs, into {jobs[0].run.parent}")
-    if target == "laptop":
-        hours = len(jobs) * (0.12 * count("STEPS", 4000) + 250) / 3600
-        note(f"They need up to {hours:.1f} core-hours, 1.5 GB of memory each and 2 GB of disk.")
     if target in FOR_A_CPU:
         return
     runs = [dict(pairwise(job.commands[0])) for job in jobs]

@@ -2,6 +2,7 @@
 Size?". Targets share their runs, so those lie beside `results` and not in it.
 """
 
+from itertools import product
 from pathlib import Path
 
 from experiments import plan
@@ -16,7 +17,8 @@ def train(results: Path, method: str, tag: str, n: str, seed: str, *flags: objec
 def curves(results: Path) -> Plan:
     """Figures 1 and 4 and Table 2, and the I-JEPA thesis' Figure 3."""
     cifar, seen = variable("CIFAR"), set()
-    for n, seed, method in grid(ALL_SIZES, "42 43 44", plan.methods(SIX)):
+    seeds, sizes = plan.seeds("42 43 44"), plan.sizes(ALL_SIZES)
+    for seed, n, method in product(seeds, sizes, plan.methods(SIX)):  # a whole curve comes first
         masks = ["--masks", "official"] * (method == "ijepa")  # the thesis' own
         yield (job := train(results, method, "-official" * bool(masks), n, seed, *masks))
         scored = [job.run / "final.pt", *["random"] * (seed not in seen), "--seed", seed]

@@ -9,11 +9,11 @@ from typing import Any
 from experiments import plan
 from experiments.ours import CONV
 from experiments.plan import Figure, Plan, folder, pretrain, probe, tool
-from small_data_ssl import machine
+from small_data_ssl import data, machine
 from small_data_ssl.cli import CACHE, InputError, Parser, note
 from small_data_ssl.disk import atomic, digest
-from small_data_ssl.images import holdout, sources
-from small_data_ssl.images.store import Images, Reading
+from small_data_ssl.images import Images, Reading
+from small_data_ssl.own import holdout
 from small_data_ssl.pretrained import TIMM, timm_model
 from small_data_ssl.scores import MOST_DRAWN
 from small_data_ssl.tables import read_text
@@ -23,7 +23,6 @@ READING = "--label-column", "--bands", "--group-column"
 RECIPES = {"CPU": "--recipe small", "GPU": "--schedule cosine --warmup-steps 100"}
 SIDES = {"CPU": 32, "GPU": 64}
 STEPS = {"CPU": 1200, "GPU": 12_000}
-SECONDS = {"CPU": (0.07, 0.12), "GPU": (0.02, 0.005)}  # of a step; of an image in PRETRAINED
 
 
 def choose_sizes(count: int, is_labelled: bool) -> list[int]:
@@ -71,22 +70,19 @@ def own(results: Path, path: str) -> Plan:
     choices: list[Any] = [given.get(name) for name in READING]
     how = Reading(SIDES[device], Path(given.get("--cache", CACHE)), *choices)
     reading = [*chain(*given.items())]
-    splits = sources.one_task(path, how)
+    splits = data.one_task(path, how)
     claim(results, path, splits)
 
     is_labelled = len(splits["train"].labelled().labels.unique()) > 1
-    sizes = choose_sizes(len(holdout.for_pretraining(splits)[0]), is_labelled)
+    sizes = choose_sizes(len(holdout.for_pretraining(splits, path)[0]), is_labelled)
     seeds, methods = plan.seeds("42 43" if is_labelled else "42"), plan.methods("frugal")
     flags = [*RECIPES[device].split(), *plan.equal_updates(STEPS[device], evaluations=12)]
     note(f"own: {' '.join(methods)} on the {device}, with {' '.join(map(str, flags))}")
     note(f"own: on {', '.join(map(str, sizes))} images, with seeds {' '.join(seeds)}")
     runs = [*product(sizes, seeds, methods)]
-    seconds = len(runs) * (plan.count("STEPS", STEPS[device]) * SECONDS[device][0] + 20)
     if is_labelled:
         train, test = holdout.for_probe(splits, path)
         shots, model = choose_shots(train), downloaded_model()
-        encoded = len(test) + min(len(train), 5 * shots[-1] * len(train.classes))
-        seconds += len(model) * encoded * SECONDS[device][1]
         note(f"own: scored on {len(test)} images, with labels for {shots[-1]} of a class")
         yield Figure("verdict", results / "curves.png", "--no-published")
         if len(train.classes) <= MOST_DRAWN:
@@ -95,7 +91,6 @@ def own(results: Path, path: str) -> Plan:
         yield Figure("log", results / "log.png")
         yield f"{results} has each run's features, and neighbours that show what they find alike."
         yield "With no labels, nothing was scored. Some 15 in each class would give a verdict."
-    note(f"own: this should take about {round(seconds / 60) + 1} minutes")
 
     flags += ["--save-every", 100_000]
     for i, (n, seed, method) in enumerate(runs):

@@ -1,34 +1,38 @@
 """Runs an experiment's jobs, several at a time, or prints them.
 
-A job that ends leaves a mark, named for its commands, its script's code and its images' files.
+A job that ends leaves a mark, named for its commands, its code and its images' files.
 That is how a second call knows to skip it.
 """
 
+import glob
 import os
 import shlex
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from experiments import forecast
 from experiments.plan import Command, Figure, Job, tool
+from small_data_ssl.checksum import ROOT, code_of
 from small_data_ssl.cli import InputError, note, on_signals
 from small_data_ssl.disk import digest
-from small_data_ssl.images.files import all_files
-from small_data_ssl.scripts import ROOT, code_of
+from small_data_ssl.own.files import all_files
 
 READS = "--data", "--monitor", "--init"
+TABLES = ".csv", ".tsv", ".txt", ".jsonl"
 code = cache(code_of)  # as the script was when the plan was made
 
 
 @cache
 def stamp(source: str) -> str:
     """Changes when the files of a set of images do."""
-    root = Path(source).parent if source.lower().endswith((".csv", ".tsv")) else Path(source)
+    root = Path(source).parent if source.lower().endswith(TABLES) else Path(source)
     paths = [root / name for name in all_files(root)] if root.is_dir() else [root]
     return digest([(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.exists()])
 
@@ -39,22 +43,37 @@ def mark(job: Job, results: Path) -> Path:
     words = [word for command in job.commands for word in command if word not in free]
     images = [stamp(word) for flag, word in pairwise(words) if flag in READS]
     name = digest([word.removeprefix(str(ROOT)) for word in words], code(job.script), images)
-    return results / "jobs" / f"{job.run.name}.{name}.done"
+    tables = sorted({Path(output).stem for output in outputs(job) if output.endswith(".csv")})
+    return results / "jobs" / ".".join([job.run.name, name, *tables, "done"])
+
+
+def outputs(job: Job) -> list[str]:
+    flags = [dict(pairwise(command)) for command in job.commands]
+    return [*filter(None, (given.get("--export") or given.get("--out") for given in flags))]
 
 
 def unfinished(jobs: list[Job], results: Path) -> list[Job]:
     """A mark counts only while what its job wrote exists, so deleting the table scores again."""
     left = []
     for job in jobs:
-        flags = [dict(pairwise(command)) for command in job.commands]
-        outputs = filter(None, (given.get("--export") or given.get("--out") for given in flags))
-        missing = [output for output in outputs if not os.path.exists(output)]
+        missing = [Path(output) for output in outputs(job) if not os.path.exists(output)]
         if missing or not mark(job, results).exists():
             left.append(job)
-            is_everyones = any(output.endswith(".csv") for output in missing)
-            for stale in results.glob(f"jobs/{'*' if is_everyones else job.run.name}.*.done"):
-                stale.unlink()
+            trained = mark(job, results).with_suffix(".trained")
+            stale = {*results.glob(f"jobs/{glob.escape(job.run.name)}.*")}
+            for table in (path.stem for path in missing if path.suffix == ".csv"):
+                stale |= {*results.glob(f"jobs/*.{table}.*done")}  # of other sizes and seeds too
+            for path in stale - {trained}:
+                if path.suffix in (".done", ".trained"):
+                    path.unlink()
     return left
+
+
+def commands(job: Job, results: Path) -> list[Command]:
+    """FLAGS go to every run. But a new one has nothing to resume, and none restarts twice."""
+    unwanted = [] if (job.run / "last.pt").exists() else ["--resume"]
+    unwanted += ["--restart"] if mark(job, results).with_suffix(".trained").exists() else []
+    return [[word for word in job.commands[0] if word not in unwanted], *job.commands[1:]]
 
 
 def quoted(word: str) -> str:
@@ -66,8 +85,11 @@ def quoted(word: str) -> str:
 
 def as_line(job: Job, results: Path) -> str:
     """For GNU parallel or Slurm."""
-    commands = [["cd", os.getcwd()], *job.commands, ["touch", str(mark(job, results))]]
-    return " && ".join(" ".join(map(quoted, command)) for command in commands)
+    steps = [["cd", os.getcwd()], *commands(job, results), ["touch", str(mark(job, results))]]
+    lines = [" ".join(map(quoted, step)) for step in steps]
+    if not job.script.resolve().is_relative_to(ROOT):  # so that your script finds common.py
+        lines[1] = f"PYTHONPATH=${{PYTHONPATH:+$PYTHONPATH:}}{quoted(str(ROOT))} {lines[1]}"
+    return " && ".join(lines)
 
 
 class Runner:
@@ -75,6 +97,9 @@ class Runner:
 
     def __init__(self, jobs: list[Job], figures: list[Figure], results: Path, workers: int) -> None:
         self.jobs, self.figures, self.results, self.workers = jobs, figures, results, workers
+        self.left = unfinished(jobs, results)
+        self.new = [job for job in self.left if not (job.run / "last.pt").exists()]
+        self.timed: list[tuple[Job, float]] = []
         self.children: list[subprocess.Popen[bytes]] = []
         self.stopped, self.drawing = threading.Event(), threading.Lock()
         path = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(ROOT)]))
@@ -97,16 +122,35 @@ class Runner:
         if self.stopped.is_set():
             return
         note(f"[{self.jobs.index(job) + 1}/{len(self.jobs)}] {job.run.name}")
+        began = time.monotonic()
         if self.workers == 1:
-            succeeded = all(map(self.call, job.commands))
+            succeeded = self.carry_out(job)
         else:
             with open(log := self.results / "jobs" / f"{job.run.name}.log", "wb") as file:
-                succeeded = all(self.call(c, stdout=file, stderr=file) for c in job.commands)
+                succeeded = self.carry_out(job, stdout=file, stderr=file)
             if not succeeded and not self.stopped.is_set():
                 note(log.read_text("utf-8", "replace").strip().rpartition("\n")[2])
+        self.left.remove(job)
         if succeeded:
             mark(job, self.results).touch()
             self.draw(self.figures[0], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            if job in self.new:  # one that resumed did only a part of its work
+                self.timed.append((job, time.monotonic() - began))
+            if self.timed and (rest := self.left[:]):
+                note(f"the rest will take {forecast.for_the_rest(self.timed, rest, self.workers)}")
+
+    def carry_out(self, job: Job, **streams: Any) -> bool:
+        training, *others = commands(job, self.results)
+        if not self.call(training, **streams):
+            return False
+        mark(job, self.results).with_suffix(".trained").touch()
+        return all(self.call(command, **streams) for command in others)
+
+    def time_first_steps(self) -> None:
+        while not (self.stopped.wait(2) or self.timed) and (rest := self.left[:]):
+            if seconds := forecast.training_seconds(rest[0].run):
+                wait = forecast.for_the_rest([(rest[0], seconds)], rest, self.workers)
+                return note(f"at the speed of the first steps, pretraining will take {wait}")
 
     def draw(self, figure: Figure, **streams: Any) -> bool:
         runs = [job.run for job in self.jobs if (job.run / "run.json").exists()]
@@ -119,8 +163,9 @@ class Runner:
         if self.workers > 1:
             note(f"The progress of each run is in {self.results / 'jobs'}")
         on_signals(self.stop)
+        threading.Thread(target=self.time_first_steps, daemon=True).start()
         with ThreadPoolExecutor(self.workers) as pool:
-            list(pool.map(self.work, unfinished(self.jobs, self.results)))
+            list(pool.map(self.work, self.left[:]))
         if self.stopped.is_set():
             raise KeyboardInterrupt
         if failed := [job for job in self.jobs if not mark(job, self.results).exists()]:

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from small_data_ssl.augment import MEAN, STD, normalize
-from small_data_ssl.images.store import Images
+from small_data_ssl.images import Images
 from small_data_ssl.pretrained import timm_model
 
 

@@ -5,13 +5,9 @@ Nothing here changes the mathematics. docs/speed.md has what each part is worth.
 
 import ctypes
 import math
-import os
 import platform
 import re
-import shlex
-import shutil
-import subprocess
-import sys
+import warnings
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -27,40 +23,24 @@ PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float
 COMPILE_MODES = ("auto", "off", "on", "graphs")
 NUMBERS_FOR_A_THREAD = 300_000  # in the tokens of one part of a batch, on a CPU
 
+smaller_batch = "a smaller --batch-size"  # what to try if the memory runs out; a run updates it
+
 
 def pick_device(name: str = "auto") -> torch.device:
     if name == "auto" and torch.cuda.is_available():
         name = "cuda"
     elif name == "auto":
         name = "mps" if torch.backends.mps.is_available() else "cpu"
-        cuda = torch.version.cuda
-        refuse_an_idle_card(f"has CUDA {cuda}" if cuda else "has no CUDA")
     try:
         if (wanted := torch.device(name)).type == "cuda" and wanted.index is not None:
             torch.cuda.set_device(wanted)  # or GPU 0 would be asked what this one can do
         device = (torch.ones(1, device=name) + 1).device  # zeros would need no kernel
     except (RuntimeError, AssertionError, AttributeError) as error:
-        if name == "cuda":
-            refuse_an_idle_card(f"says '{str(error).splitlines()[0]}'")
-        raise InputError(f"--device {name} is not usable: {str(error).splitlines()[0]}") from error
+        cause = str(error).splitlines()[0]
+        raise InputError(f"--device {name} is not usable: {cause}. Try --device cpu") from error
     if device.type == "cpu":
         keep_freed_memory()
     return device
-
-
-def refuse_an_idle_card(fault: str) -> None:
-    """On Windows, pip's usual torch has no CUDA. Anywhere, a driver or a card can be too old."""
-    if os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (smi := shutil.which("nvidia-smi")):
-        return
-    query = [smi, "--query-gpu=compute_cap", "--format=csv,noheader"]
-    if (cards := subprocess.run(query, capture_output=True, text=True)).returncode == 0:
-        build = "cu126" if re.match(r"[3-6]\.|7\.[0-2]", cards.stdout) else "auto"  # before Turing
-        mend = ["--python", sys.executable, "--reinstall", "--torch-backend", build]
-        raise InputError(
-            f"torch cannot use this machine's NVIDIA card: it {fault}. --device cpu, or "
-            "CUDA_VISIBLE_DEVICES=-1, goes on without it. This mends it: pip install uv && "
-            f"uv pip install {shlex.join(mend)} torch torchvision"
-        )
 
 
 def keep_freed_memory() -> None:
@@ -105,6 +85,13 @@ def send(x: Tensor, device: torch.device) -> Tensor:
     return x.to(device)
 
 
+def with_free_length(x: Tensor, device: torch.device) -> Tensor:
+    """Send a tensor whose last axis changes from step to step. One graph serves every length."""
+    x = send(x.contiguous(), device)
+    torch._dynamo.maybe_mark_dynamic(x, x.ndim - 1)
+    return x
+
+
 def fused_where_faster(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Wraps attention's formula. torch's kernel for it is faster, except on a CPU in bf16."""
 
@@ -133,7 +120,7 @@ def in_cache_sized_parts(layers: Callable[..., Tensor], *inputs: Tensor) -> Tens
 def pick_compile(
     device: torch.device, steps: int, processes: int, mode: str = "auto", arch: str = "tiny"
 ) -> str:
-    """On where it can work, and where the run is long enough to repay the wait."""
+    """`auto` compiles where that works, and where the run is long enough to repay the wait."""
     if mode == "graphs" and device.type != "cuda":
         raise InputError(f"--compile graphs needs a CUDA device, not {device}")
     if mode != "auto":
@@ -145,14 +132,16 @@ def pick_compile(
         return "off"
     is_recent = device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0)
     is_recent &= hasattr(autograd_settings, "backward_pass_autocast")  # see compile_options
-    return "on" if is_recent and can_compile(device) else "off"
+    if not (is_recent and can_compile(device)):
+        return "off"
+    return "graphs" if device.type == "cuda" else "on"  # or a GPU waits for Python half the time
 
 
 def can_compile(device: torch.device) -> bool:
     """It takes a compiler, Python's headers and, for a GPU, Triton. Trying is the one sure test."""
     note("trying the compiler")
     try:
-        torch.compile(lambda x: x.sin() + 1)(torch.zeros(2, device=device))
+        compiled(lambda x: x.sin() + 1, "on")(torch.zeros(2, device=device))
     except Exception as error:  # each missing part raises a kind of its own
         note(f"not compiling, which is slower: {str(error).strip().splitlines()[0]}")
         return False
@@ -164,9 +153,13 @@ def compile_options(mode: str) -> dict[str, Any]:
     # Or backward is compiled under forward's autocast, and the fp32 losses get bf16 gradients.
     if hasattr(autograd_settings, "backward_pass_autocast"):
         autograd_settings.backward_pass_autocast = "off"
-    options = {"fallback_random": True, "triton.cudagraphs": mode == "graphs"}
+    options: dict[str, Any] = {"fallback_random": True, "triton.cudagraphs": mode == "graphs"}
     # From torch 2.9 to 2.12, these two passes would reorder the random draws.
     options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
+    options["triton.cudagraph_dynamic_shape_warn_limit"] = None  # see `with_free_length`
+    # A user can act on neither of these warnings. TF32 is off so that the losses stay in fp32.
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
+    warnings.filterwarnings("ignore", ".*torch._prims_common.check")
     return {"dynamic": False, "options": options}
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import scrambled, train
 
-from small_data_ssl.images.shapes import draw_shapes
+from small_data_ssl.shapes import draw_shapes
 
 if "TEST_DEVICE" not in os.environ:  # see test_device.py
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

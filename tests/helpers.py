@@ -3,6 +3,7 @@
 import copy
 import csv
 import importlib
+import itertools
 import math
 import os
 import runpy
@@ -18,8 +19,9 @@ from PIL import Image
 
 import common
 import probe
-from small_data_ssl.images import holdout, sources
-from small_data_ssl.images.store import Reading
+from small_data_ssl import data as datasets, keeper
+from small_data_ssl.images import Reading
+from small_data_ssl.own import holdout
 
 ROOT = Path(__file__).parent.parent
 # Any script with a Config and a Model is a method, so a new one is tested with no edit here.
@@ -50,10 +52,40 @@ def train(data, out="run", flags="", method="barlow"):
     return out and Path(out)
 
 
+def steer(monkeypatch, before_update=None, saving_share=None, is_noisy=False, **scores):
+    """The one way in which tests reach into a run.
+
+    `before_update(run)` is called in each step. Each of `scores` lists a column's value at each
+    evaluation, and its last from then on. Unless `is_noisy`, any fall of those is a real one.
+    """
+    update, evaluate, count = common.Run.update, common.Run.evaluate, itertools.count()
+
+    def scripted(run):
+        i = next(count)
+        return evaluate(run) | {column: x[min(i, len(x) - 1)] for column, x in scores.items()}
+
+    if before_update:
+        monkeypatch.setattr(common.Run, "update", lambda run: (before_update(run), update(run)))
+    if saving_share:
+        monkeypatch.setattr(keeper, "SAVING_SHARE", saving_share)
+    if scores:
+        monkeypatch.setattr(common.Run, "evaluate", scripted)
+    if scores and not is_noisy:
+        monkeypatch.setattr(common, "has_fallen", lambda *_, **__: True)
+
+
+def stop_at(step, stage="main", error=KeyboardInterrupt):
+    def stop(run):
+        if (run.state.stage, run.state.step - run.state.first_step) == (stage, step):
+            raise error
+
+    return stop
+
+
 def train_until_killed(data, out, method, when):
     """For a child process, which dies at `when` with no chance to clean up."""
     torch.set_num_threads(1)
-    common.SAVING_SHARE = math.inf
+    keeper.SAVING_SHARE = math.inf
     log, syncs = common.Run.log, []
 
     def log_or_die(run, **values):
@@ -178,19 +210,19 @@ def save(path, image=100, **options):
 
 
 def load(source, size=8, **reading):
-    return sources.one_task(str(source), Reading(size, Path("cache"), **reading))
+    return datasets.one_task(str(source), Reading(size, Path("cache"), **reading))
 
 
 def for_monitor(source, **reading):
-    return next(sources.for_monitor(source, Reading(8, Path("cache"), **reading), by_place=False))
+    return next(datasets.for_monitor(source, Reading(8, Path("cache"), **reading)))
 
 
 def for_pretraining(source, size, cache):
-    return holdout.for_pretraining(sources.one_task(str(source), Reading(size, Path(cache))))
+    return datasets.for_pretraining(str(source), Reading(size, Path(cache)))
 
 
 def for_probe(source, size, cache):
-    for name, splits in sources.each_task(str(source), Reading(size, Path(cache)), ()):
+    for name, splits in datasets.each_task(str(source), Reading(size, Path(cache)), ()):
         yield name, *holdout.for_probe(splits, name)
 
 
@@ -237,7 +269,7 @@ def run_script(path, arguments):
 def run_command(line):
     """A job of run_all.sh, with its Python steps in this process."""
     for step in line.split(" && "):
-        program, *words = shlex.split(step)
+        program, *words = (w for w in shlex.split(step) if not w.startswith("PYTHONPATH="))
         if program == "touch":
             Path(words[0]).touch()
         elif program != "cd":

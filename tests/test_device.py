@@ -6,21 +6,20 @@ TEST_DEVICE=cpu, uses that device and the real compiler, which takes minutes.
 
 import contextlib
 import importlib
-import itertools
 import os
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import METHODS, assert_same_run, read_csv, train
+from helpers import METHODS, assert_same_run, for_pretraining, read_csv, steer, stop_at, train
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import barlow
 import common
 import moco
 import probe
-from small_data_ssl import machine, parallel, run_folder
+from small_data_ssl import checkpoints, machine, parallel
 from small_data_ssl.cli import InputError
 
 DEVICE = os.getenv("TEST_DEVICE", "cpu")
@@ -52,29 +51,18 @@ def graphs(monkeypatch):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_compiled_path_gives_the_plain_losses(method, mode, data, graphs, monkeypatch):
     """Through warm-up, every ramp, a deficit, a resume, a rewind and a cooldown."""
-    read, update = common.Monitor.evaluate, common.Run.update
+    flags = f"--device {DEVICE} --deficit 0:1 --lr 1e-4" + " --small-crops 1" * ("dino" in method)
 
-    def peaks_early(*args):
-        return read(*args) | {"knn": next(scores)}
+    def run(out, mode, first_knn=99, before_update=None):
+        with monkeypatch.context() as patch:
+            steer(patch, before_update, float("inf"), knn=range(first_knn, 0, -1))
+            train(data, out, f"{flags} --compile {mode}", method)
 
-    def interrupt(run):
-        if run.state.step == 5 and not interrupted:
-            interrupted.append(len(graphs))
-            raise KeyboardInterrupt
-        update(run)
-
-    monkeypatch.setattr(common, "SAVING_SHARE", float("inf"))
-    monkeypatch.setattr(common.Monitor, "evaluate", peaks_early)
-    monkeypatch.setattr(common.Monitor, "is_real", lambda *_: True)
-    flags = f"--device {DEVICE} --deficit 0:1 --lr 1e-4"
-    flags += " --small-crops 1" * ("dino" in method)
-    scores, interrupted = itertools.count(99, -1), []
-    train(data, "plain", f"{flags} --compile off", method)
-    monkeypatch.setattr(common.Run, "update", interrupt)
-    scores = itertools.count(99, -1)
+    run("plain", "off")
     with pytest.raises(KeyboardInterrupt):
-        train(data, "fast", f"{flags} --compile {mode}", method)
-    train(data, "fast", f"{flags} --compile {mode}", method)
+        run("fast", mode, before_update=stop_at(5))
+    interrupted = [len(graphs)]
+    run("fast", mode, first_knn=96)
 
     plain, fast = (read_csv(f"{run}/log.csv")[1:] for run in ("plain", "fast"))
     assert [row["step"] for row in fast] == "2 4 6 8 10 6 8 9".split()
@@ -127,7 +115,7 @@ def test_nothing_in_a_step_waits_for_the_device(method, data, monkeypatch):
 @pytest.mark.parametrize("room", [0, 10**9])
 def test_images_on_the_host_or_on_the_device_train_alike(data, finished, monkeypatch, room):
     monkeypatch.setattr(machine, "room_for_images", lambda device: room)
-    images = common.subset(common.Config(data=str(data), image_size=32, cache="cache"))[0]
+    images = for_pretraining(data, 32, "cache")[0]
     assert torch.is_tensor(images.to(torch.device(DEVICE)).store) == bool(room)
     run = train(data, flags=f"--device {DEVICE}")
     ours, usual = (read_csv(r / "log.csv") for r in (run, finished("barlow")))
@@ -150,14 +138,14 @@ def test_the_evaluators_run_on_the_device(data, finished):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        ({}, "on"),
+        ({}, "graphs"),
         ({"capability": (7, 5)}, "off"),  # a T4
         ({"system": "Windows"}, "off"),
         ({"compiler": False}, "off"),
         ({"device": "mps"}, "off"),
         ({"device": "cpu"}, "on"),
         ({"device": "cpu", "arch": "tiny"}, "off"),
-        ({"arch": "tiny"}, "on"),
+        ({"arch": "tiny"}, "graphs"),
         ({"device": "cpu", "steps": 3000}, "off"),
         ({"device": "cpu", "compiler": False}, "off"),
         ({"device": "cpu", "system": "Darwin"}, "off"),
@@ -226,10 +214,9 @@ def test_attention_on_a_mac_gets_contiguous_inputs(monkeypatch):
     assert [x.is_contiguous() for x in seen] == [True] * 3
 
 
-def test_weights_that_a_gpu_shares_are_stored_once(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "cpu", torch.Tensor.clone)  # as from another device
+def test_weights_that_a_gpu_shares_are_stored_once():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2))
-    saved = run_folder.on_cpu({"encoder": model[0].state_dict(), "model": model.state_dict()}, {})
+    saved = checkpoints.on_cpu({"encoder": model[0].state_dict(), "model": model.state_dict()}, {})
     assert saved["encoder"]["weight"] is saved["model"]["0.weight"]
     assert saved["model"]["0.weight"].data_ptr() != model[0].weight.data_ptr()
 

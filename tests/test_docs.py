@@ -16,8 +16,7 @@ from helpers import ROOT, TOY, read_csv, run_script, write_vtab
 
 import common
 from benchmarks import speed
-from small_data_ssl import run_folder, scripts
-from small_data_ssl.images import sources
+from small_data_ssl import data as datasets, run_folder, scripts
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 OTHER_PROGRAMS = {"parallel", "sbatch", "pip", "source"}
@@ -26,7 +25,6 @@ TOY_FLAGS = {
     "fisher": "--batches 2",
     "plot": "",
     "prepare": "",
-    "held_out": "--count 21",
 }
 
 
@@ -41,9 +39,7 @@ def run_python(name, words):
         words = [str(ROOT / w) if w.startswith("results/") else w for w in words]
         return run_script(path, [*words, *TOY_FLAGS[stem].split()])
     cfg = common.parse(scripts.load(path).Config, words)  # the folder is the real one's
-    out = cfg.out or run_folder.default_path(
-        stem, vars(cfg), vars(type(cfg)()), common.small_recipe(type(cfg))
-    )
+    out = run_folder.path_of(cfg, stem)
     toy = [*TOY.split(), "--schedule", cfg.schedule, "--epochs", "2", "--out", str(out)]
     toy += ["--steps", "4"] * bool(cfg.steps) + ["--eval-steps", "2"] * bool(cfg.eval_steps)
     if getattr(cfg, "masks", "") == "official":  # they need a grid of 8 x 8
@@ -86,11 +82,10 @@ def follow(page, data, monkeypatch, capsys):
     """Returns the variables that the page's Python left."""
     shutil.copytree(data, "eurosat")
     shutil.copytree(data / "test", "new")
-    bundle, find = write_vtab(Path("bundle"), ["cifar", "eurosat"]), sources.find_tasks
+    bundle, find = write_vtab(Path("bundle"), ["cifar", "eurosat"]), datasets.tasks
     toys = {"tiny-imagenet": data, "cifar10": data, "vtab": bundle}
-    monkeypatch.setattr(sources, "find_tasks", lambda s, *a: find(str(toys.get(s, s)), *a))
-    monkeypatch.setattr(sources, "download", lambda source, _: toys[source])
-    monkeypatch.setattr(sources, "SHAPES", {"train": 100, "val": 20, "test": 20})
+    monkeypatch.setattr(datasets, "tasks", lambda s, *a: find(str(toys.get(s, s)), *a))
+    monkeypatch.setattr(datasets, "SHAPES", {"train": 100, "val": 20, "test": 20})
     variables = {}
     for language, text in blocks(page):
         if language == "python":

@@ -7,7 +7,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, contents, drawn, read_csv, run_script, save, toy_flags, train, write_vtab
+from helpers import (
+    ROOT,
+    contents,
+    drawn,
+    load,
+    read_csv,
+    run_script,
+    save,
+    steer,
+    toy_flags,
+    train,
+    write_vtab,
+)
 
 import barlow
 import common
@@ -43,7 +55,7 @@ def test_an_edited_loss_is_refused_and_an_edited_comment_is_not(data, capsys):
     before = contents(mine(data))
     mine(data, a=("# (B, D);", "# shapes:"), b=("make two views agree", "other words"))
     assert "already finished" in capsys.readouterr().err
-    with pytest.raises(SystemExit, match="other code in mine.py. --restart .*; --resume [^\n]*$"):
+    with pytest.raises(SystemExit, match="mine.py.*--restart .*--resume [^\n]*$"):
         mine(data, a=(LOSS, "return invariance"))
     assert contents(Path("run")) == before
     after = contents(mine(data, "--restart", a=(LOSS, "return invariance")))
@@ -104,17 +116,13 @@ def test_resume_goes_on_with_the_stored_settings(data, out):
 
 
 def test_advice_after_a_failure_works_as_it_is_given(data, monkeypatch):
-    monkeypatch.setattr(common, "SAVING_SHARE", torch.inf)
-    update = common.Run.update
-
     def fail_late(run):
-        update(run)
         if run.state.step == 4 and run.cfg.lr > 0.01:
             run.encoder.cls_token.data.fill_(torch.nan)
         if run.batch_size > 8:
             raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(common.Run, "update", fail_late)
+    steer(monkeypatch, fail_late, saving_share=torch.inf)
     with pytest.raises(SystemExit, match="try --batch-size 8$"):
         common.launch(lambda: train(data, flags="--lr 0.1 --batch-size 16"))
     with pytest.raises(SystemExit, match="a lower --lr"):
@@ -230,6 +238,4 @@ def test_a_run_on_other_images_is_worth_none_of_barlows():
 def test_a_run_inside_its_own_data_is_not_read_as_data(data):
     images = Path(shutil.copytree(data / "train", "set"))
     save(train(images, "set/runs/a", QUICK) / "figure.png")
-    assert barlow.common.subset(barlow.Config(data="set"))[0].classes == sorted(
-        path.name for path in (data / "train").iterdir()
-    )
+    assert load("set")["train"].classes == sorted(path.name for path in (data / "train").iterdir())

@@ -16,8 +16,8 @@ import common
 import ijepa
 import plot
 import probe
+from small_data_ssl import data as datasets
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import sources
 
 
 def z(x, dim):
@@ -98,9 +98,9 @@ def test_the_notebook_has_no_outputs_and_runs_once_its_loss_is_written(
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
     for name, value in {"DATA": "shapes", "STEPS": 4, "OUT": tmp_path / "lab"}.items():
         monkeypatch.setenv(f"LAB_{name}", str(value))
-    monkeypatch.setattr(sources, "SHAPES", {"train": 2000, "val": 40, "test": 40})
-    find, cache = sources.find_tasks, tmp_path / "cache"
-    monkeypatch.setattr(sources, "find_tasks", lambda s, how: find(s, how._replace(cache=cache)))
+    monkeypatch.setattr(datasets, "SHAPES", {"train": 2000, "val": 40, "test": 40})
+    find, cache = datasets.tasks, tmp_path / "cache"
+    monkeypatch.setattr(datasets, "tasks", lambda s, how: find(s, how._replace(cache=cache)))
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.chdir(ROOT / "docs/course")
     names = {"__name__": "__main__"}

@@ -1,6 +1,5 @@
 """A run's first minute, and other people's machines, each played by a stand-in."""
 
-import http.server
 import io
 import os
 import runpy
@@ -8,20 +7,18 @@ import shlex
 import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import ROOT, load, read_csv, run_script, save, toy_flags, train
+from helpers import ROOT, load, read_csv, run_script, save, steer, toy_flags, train
 from PIL import Image
 
 import common
-from benchmarks import gpu_check, memory
+from benchmarks import gpu_check
 from small_data_ssl import cli, machine
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import archives
 
 needs_a_shell = pytest.mark.skipif(sys.platform == "win32", reason="its stand-ins are sh scripts")
 
@@ -36,10 +33,10 @@ def test_a_gpus_run_on_a_cpu_says_so_before_any_work_and_its_advice_works(
 ):
     flags = f"--data {data} --arch tiny --n 8 --steps 2 --seed 3 --out run"
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(common.Monitor, "evaluate", lambda *_: sys.exit())
+        patch.setattr(common, "evaluate", lambda *_: sys.exit())
         run_script(ROOT / "moco.py", flags.split())
     said = capsys.readouterr().err
-    assert "meant for a GPU" in said
+    assert "meant for a GPU" in said and "--torch-backend auto" in said
     follow(said.partition("for a CPU: ")[2].splitlines()[0])
     config = torch.load("run_small/final.pt")["config"]
     assert (config["arch"], config["n"], config["steps"], config["seed"]) == ("micro", 8, 2, 3)
@@ -60,15 +57,13 @@ def test_a_run_ends_with_a_command_that_works(data, has_labels, capsys):
 
 @pytest.mark.parametrize("step", [0, 3])
 def test_out_of_memory_names_a_batch_that_works(data, step, monkeypatch):
-    backward, flags = common.Run.backward, toy_flags("barlow", data, "run")
+    flags = toy_flags("barlow", data, "run")
 
-    def small_card(run, loss):
+    def small_card(run):
         if run.batch_size > 4 and run.state.step == step:
             raise torch.OutOfMemoryError
-        backward(run, loss)
 
-    monkeypatch.setattr(common.Run, "backward", small_card)
-    monkeypatch.setattr(common, "SAVING_SHARE", float("inf"))
+    steer(monkeypatch, small_card, saving_share=float("inf"))
     with pytest.raises(SystemExit, match="^error: out of memory; try --batch-size 4") as end:
         run_script(ROOT / "barlow.py", flags)
     run_script(ROOT / "barlow.py", [*flags, *str(end.value).partition("try ")[2].split()])
@@ -90,28 +85,13 @@ def program(name, text):
 
 
 @needs_a_shell
-@pytest.mark.parametrize(
-    ("answer", "build"), [("echo 8.6", "auto"), ("echo 6.1", "cu126"), ("exit 9", "")]
-)
-def test_a_card_that_torch_cannot_use_stops_with_the_line_that_mends_it(answer, build, monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(program('nvidia-smi', answer)).parent}:{os.environ['PATH']}")
+def test_a_card_that_torch_cannot_use_stops_no_run_on_the_cpu(monkeypatch):
+    monkeypatch.setenv(
+        "PATH", f"{Path(program('nvidia-smi', 'echo 8.6')).parent}:{os.environ['PATH']}"
+    )
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert machine.pick_device().type == "cpu"  # conftest.py hides the card
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert machine.pick_device("cpu").type == "cpu"
-    if not build:  # a driver's tools, and no card
-        assert machine.pick_device().type == "cpu"
-        return
-    with pytest.raises(InputError, match=f"--device cpu.*--python .*--torch-backend {build} torch"):
-        machine.pick_device()
-
-    def no_kernel(*_, **__):
-        raise RuntimeError("no kernel image is available")
-
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch, "ones", no_kernel)
-    with pytest.raises(InputError, match=f"no kernel image.*--torch-backend {build}"):
-        machine.pick_device()
+    assert machine.pick_device().type == "cpu"
 
 
 @pytest.mark.parametrize(
@@ -203,37 +183,12 @@ def test_output_is_utf8_in_a_pipe_of_cp1252(monkeypatch):
     ]
 
 
-def test_a_cut_download_says_so(monkeypatch):
-    class Cut(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 1000\r\n\r\nonly this")
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with http.server.HTTPServer(("127.0.0.1", 0), Cut) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/a.zip"
-        monkeypatch.setitem(archives.DOWNLOADS, "vtab", ("0" * 64, url))
-        with pytest.raises(InputError, match="cut off"):
-            archives.download("vtab", Path("cache"))
-
-
 @pytest.mark.parametrize(
     ("folder", "cache"), [("/content/drive/MyDrive/x", "/content/data"), ("/x", "data")]
 )
 def test_the_cache_stays_off_google_drive(folder, cache, monkeypatch):
     monkeypatch.setattr(os, "getcwd", lambda: folder)
     assert runpy.run_path(cli.__file__)["CACHE"] == cache
-
-
-def test_gpu_check_skips_what_cannot_compile(monkeypatch):
-    args = SimpleNamespace(device="cpu", flags=[], compiles=False)
-    monkeypatch.setattr(
-        gpu_check.speed, "measure", lambda a: [{"matmul_share": 0.5, "case": c} for c in a.cases]
-    )
-    result = gpu_check.benchmark(args)
-    assert (
-        result["passed"] and "tuned" not in str(result) and "skipped" in gpu_check.gradients(args)
-    )
 
 
 @pytest.mark.parametrize("gain", [1, 1.05])
@@ -247,11 +202,3 @@ def test_gpu_check_finds_one_wrong_gradient(gain, monkeypatch):
     flags = "--arch micro --image-size 16 --batch-size 8".split()
     args = SimpleNamespace(device="cpu", flags=flags, compiles=True)
     assert gpu_check.gradients(args)["passed"] == (gain == 1)
-
-
-def test_the_memory_count_follows_what_is_alive():
-    with memory.Peak() as peak:
-        kept = torch.zeros(1000)
-        for _ in range(5):
-            kept.view(10, 100) + 1
-    assert peak.bytes == 2 * 4000

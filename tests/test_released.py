@@ -2,7 +2,7 @@
 
 format1.zip is a folder of images and an unfinished run on them, as format 1 wrote it. So that it
 compresses, each tensor repeats its first 37 values. Never regenerate it; add one for a new format.
-held_by_place.zip is the same for a folder with no split, from the last release.
+held_by_place.zip is the same for a folder with no split, from the second release.
 released_scripts.zip has the method scripts of the last release, as users copied them.
 """
 
@@ -32,7 +32,7 @@ import common
 import fisher
 import plot
 import probe
-from small_data_ssl import run_folder, scores, scripts
+from small_data_ssl import checkpoints, scores, scripts
 from small_data_ssl.cli import InputError
 
 FLAGS = (
@@ -48,26 +48,28 @@ def stored():
 
 
 def test_a_format_1_checkpoint_gives_the_features_it_gave(stored):
-    encoder = common.load_encoder(run_folder.load(stored / "epoch_0002.pt"))
+    encoder = common.load_encoder(checkpoints.load(stored / "epoch_0002.pt"))
     feature = encoder(torch.linspace(-2, 2, 192).view(1, 3, 8, 8))[0, :4]
     assert feature.tolist() == pytest.approx([1.199, -1.2911, 0.5709, -0.1309], abs=1e-3)  # by timm
 
 
-def test_a_format_1_run_resumes_and_every_evaluator_reads_it(stored, capsys):
-    before, scored = read_csv(stored / "log.csv"), read_csv("scores.csv")
-    barlow.main(common.parse(barlow.Config, FLAGS.split()))
-    assert "resuming from step 4" in capsys.readouterr().err
-    assert read_csv(stored / "log.csv")[:3] == before
-    probe.main("run/final.pt --data images --out scores.csv --no-standardize".split())
+def test_every_evaluator_reads_a_format_1_run(stored, data):
+    scored = read_csv("scores.csv")
+    probe.main(["run/epoch_0002.pt", "--data", str(data), "--out", "scores.csv"])
     assert scores.read(Path("scores.csv"))[0].items() >= scored[0].items()
     fisher.main(["run", "--batches", "2"])
-    assert [row["epoch"] for row in read_csv("run/fisher.csv")] == ["0", "2", "4"]
-    figure = ["fisher", "run", "scores.csv", "--no-published"]
-    assert len(plot.main(figure).axes) == 3  # the stored row does not say which images it scored
-    probe.main(
-        [scored[0]["checkpoint"], *"--data images --out scores.csv --no-standardize".split()]
-    )
-    assert len(plot.main(figure).axes) == 2
+    assert [row["epoch"] for row in read_csv("run/fisher.csv")] == ["0", "2"]
+    assert len(plot.main(["fisher", "run", "scores.csv", "--no-published"]).axes) == 3
+
+
+def test_a_run_whose_monitor_used_its_test_images_needs_a_restart(stored):
+    with pytest.raises(InputError, match="--restart"):
+        barlow.main(common.parse(barlow.Config, [*FLAGS.split(), "--resume"]))
+    with pytest.raises(InputError, match="test/"):
+        probe.main("run/epoch_0002.pt --data images".split())
+    barlow.main(common.parse(barlow.Config, [*FLAGS.split(), "--restart"]))
+    probe.main("run/final.pt --data images".split())
+    assert Path("run.1/epoch_0002.pt").exists()
 
 
 def test_an_encoder_loads_from_a_path(stored):
@@ -83,7 +85,7 @@ def test_a_users_copy_of_a_released_script_trains_as_ours_does(method, data, fin
     if not (script := Path(f"{method.rpartition('.')[2]}.py")).exists():
         pytest.skip("it is newer than the release")
     run_script(script, toy_flags(method, data, "run"))
-    assert_same_run(Path("run"), finished(method), but="ridge_gap")  # now the thesis' own
+    assert_same_run(Path("run"), finished(method))
     fisher.main(["run/final.pt", "--batches", "2"])
 
 
@@ -93,28 +95,30 @@ def test_a_frugal_run_of_the_first_release_opens_and_goes_on(data, finished):
     run = train(data, "run", f"{flags} 1", "extras.frugal")
     for path in run.glob("*.pt"):
         saved = torch.load(path)
-        for key in ("monitored", "rising", "code", "source", "seen"):
+        for key in ("monitored", "rising", "code", "source", "seen", "earlier_code", "trained_on"):
             del saved[key]
         later = ("pool", "mix", "mild", "init", "bands", "eval_steps")
         saved["config"] = {name: x for name, x in saved["config"].items() if name not in later}
         torch.save(saved | {"flags": ""}, path)
-    model, cfg = scripts.rebuild(saved := run_folder.load(run / "final.pt"))
+    model, cfg = scripts.rebuild(saved := checkpoints.load(run / "final.pt"))
     assert (model.encoder.pool, cfg.mix) == ("cls", 0) and "--pool cls" in saved["flags"]
     with pytest.raises(InputError, match="made with --pool cls, not mean; --mix 0.0, not 0.7"):
         train(data, "run", "--seed 1 --min-cooldown-steps 1", "extras.frugal")
-    train(data, "run", "--resume", "extras.frugal")
+    train(data, "run", "--seed 1 --min-cooldown-steps 1 --epochs 1 --resume", "extras.frugal")
     runs = [train(data, out, f"{flags} 2", "extras.frugal") for out in ("run", "unbroken")]
     assert_identical(*(torch.load(run / "final.pt")["model"] for run in runs))
 
 
-def test_a_frugal_run_with_flags_that_are_gone_opens_and_goes_on(data):
-    shutil.unpack_archive(ROOT / "tests/released_scripts.zip", "copy")
-    run_script("copy/frugal.py", toy_flags("extras.frugal", data, "run", "--mimetic --sincos"))
-    final = torch.load("run/final.pt")["model"]
+def test_a_frugal_run_with_flags_that_are_gone_opens_and_goes_on(data, finished):
+    run = shutil.copytree(finished("extras.frugal"), Path("run"))
+    final = torch.load(run / "final.pt")["model"]
+    for path in run.glob("*.pt"):
+        saved = torch.load(path)
+        torch.save(saved | {"config": saved["config"] | {"mimetic": True, "sincos": True}}, path)
     shutil.copy("run/stable.pt", "run/last.pt")
     train(data, "run", "--resume", "extras.frugal")
     assert_identical(torch.load("run/final.pt")["model"], final)
-    assert scripts.rebuild(run_folder.load("run/epoch_0002.pt"))[1].mix == 0.7
+    assert scripts.rebuild(checkpoints.load("run/epoch_0002.pt"))[1].mix == 0.7
 
 
 def python(*arguments, path):
@@ -166,7 +170,8 @@ FLOORS = [  # a file imports from its own package and from the floors below
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    tree = ast.parse(path.read_bytes())
+    for node in tree.body if path.name == "data.py" else ast.walk(tree):  # own/ only for a path
         if isinstance(node, ast.Import):
             yield from (name.name for name in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -189,6 +194,30 @@ def test_imports_go_down_and_never_in_a_circle():
             assert floor(name) > floor(module) or is_beside, f"{module} imports {name}"
     assert {"common", "small_data_ssl.scores"} <= graph["probe"]
     TopologicalSorter(graph).prepare()  # raises on a circle
+
+
+@pytest.mark.slow
+def test_the_core_works_without_the_additions():
+    others = ".*", "__pycache__", "runs", "data", "results", "tests", "docs", "benchmarks"
+    additions = "own", "figures", "experiments", "extras"
+    core = shutil.copytree(
+        ROOT, Path("core").resolve(), ignore=shutil.ignore_patterns(*others, *additions)
+    )
+    code = f"""if True:
+        import sys
+        sys.meta_path[:] = [x for x in sys.meta_path if "editable" not in repr(x)]
+        sys.path[:] = [x for x in sys.path if x != {str(ROOT)!r}]
+        import barlow, common, dino, fisher, ijepa, mae, moco, probe
+        common.data.SHAPES.update(train=40, val=20, test=20)
+        for script in barlow, dino, ijepa, mae, moco:
+            flags = "--data shapes --recipe small --steps 2 --save-every 1 --out " + script.__name__
+            script.main(common.parse(script.Config, flags.split()))
+            probe.main([script.__name__ + "/final.pt", "pixels", "--data=shapes", "--epochs=1"])
+            fisher.main([script.__name__, "--batches", "2"])
+        print(common.data.__file__)
+    """
+    assert str(core) in python("-c", code, path=core)
+    assert len(read_csv("runs/probe.csv")) == 6 and len([*Path().glob("*/fisher.csv")]) == 5
 
 
 def test_training_and_scoring_need_no_extra(data):

@@ -20,6 +20,7 @@ import common
 import probe
 from small_data_ssl import scores, tables
 from small_data_ssl.cli import InputError
+from small_data_ssl.own import predictions
 
 
 def colour(data, flags):
@@ -151,5 +152,5 @@ def test_confidence_is_calibrated(capsys):
 def test_calibration_finds_how_often_a_guess_is_right():
     claimed = torch.rand(20_000).double() / 2 + 0.5
     truth = (claimed.logit() / 3).sigmoid()
-    found = probe.calibrated(claimed, claimed, torch.rand(20_000) < truth)
+    found = predictions.calibrated(claimed, claimed, torch.rand(20_000) < truth)
     torch.testing.assert_close(found, truth, atol=0.03, rtol=0)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from small_data_ssl import run_folder, scores
 from small_data_ssl.cli import InputError, note
-from small_data_ssl.images.sources import NAMED
+from small_data_ssl.own.sources import NAMED
 from small_data_ssl.tables import Row, number, read_csv, read_table
 
 RUN = ("method", "n", "seed", "flags", "deficit", "code", "source")  # equal in one experiment
@@ -76,7 +76,7 @@ class Results:
         if missing := [path for path in paths if not path.exists()]:
             raise InputError(f"{missing[0]} does not exist")
         paths, self.score = list({path.resolve(): path for path in paths}.values()), score
-        logs = [path for path in paths if path.is_dir() or "step" in read_table(path).header]
+        logs = [path for path in paths if path.is_dir() or "phase" in read_table(path).header]
         self.runs = one_for_each_seed([*map(read_run, logs)])
         rows = one_for_each_seed([row for p in paths if p not in logs for row in read_scores(p)])
         self.tasks = [row for row in rows if not is_mean(row)]

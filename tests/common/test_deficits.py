@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import METHODS, assert_identical, read_csv, right_on, train
+from helpers import METHODS, assert_identical, read_csv, right_on, steer, train
 
 import common
 import probe
@@ -31,11 +31,7 @@ def test_only_the_window_is_noise(method, data, monkeypatch):
 
 @pytest.mark.parametrize(("deficit", "rewind"), [("2:1", 8), ("3:2", 10)])
 def test_a_rewind_never_undoes_a_deficit(data, monkeypatch, capsys, deficit, rewind):
-    falling = iter(range(99, 0, -1))
-    monkeypatch.setattr(
-        common.Monitor, "evaluate", lambda *_: {"knn": next(falling), "effective_rank": 9}
-    )
-    monkeypatch.setattr(common.Monitor, "is_real", lambda *_: True)
+    steer(monkeypatch, knn=range(99, 0, -1))
     run = train(data, flags=f"--deficit {deficit}")
     said = capsys.readouterr().err
     assert f"cooldown from step {rewind}" in said and "a rewind could undo the deficit" in said

@@ -5,7 +5,6 @@ from collections import Counter
 
 import pytest
 import torch
-from helpers import for_pretraining
 
 import common
 
@@ -49,10 +48,7 @@ def test_features_are_of_normalised_images_in_any_number():
 def test_a_reading_describes_the_spectrum_of_the_queries(data, monkeypatch):
     axes = torch.tensor([6.0, 3, 1, 0, 0, 0, 0, 0, 0, 0]).sqrt().diag()
     monkeypatch.setattr(common, "features", lambda *_: torch.cat([axes, -axes]))
-    train, val = for_pretraining(str(data), 8, "cache")
-    reading = common.Monitor(common.Config(), train, val, torch.device("cpu")).evaluate(
-        None, "fp32"
-    )
+    reading = common.evaluate(None, [], [], "fp32")
     assert reading["top_eigenvalue_share"] == pytest.approx(0.6)
     assert reading["participation_ratio"] == pytest.approx(10**2 / (36 + 9 + 1))
 

@@ -18,6 +18,8 @@ from helpers import (
     contents,
     for_pretraining,
     read_csv,
+    steer,
+    stop_at,
     toy_flags,
     train,
     write_vtab,
@@ -28,12 +30,13 @@ import common
 import probe
 from small_data_ssl import machine, run_folder
 from small_data_ssl.cli import InputError
+from small_data_ssl.log import is_rising
 
 
 @pytest.fixture
 def steps(monkeypatch):
     """What each step saw, recorded just before its update."""
-    seen, update = [], common.Run.update
+    seen = []
 
     def record(run):
         parameter = run.encoder.pos_embed
@@ -44,22 +47,9 @@ def steps(monkeypatch):
             "lr": run.opt.param_groups[0]["lr"],
         }
         seen.append(place | {"tensors": (parameter.detach().clone(), moment.clone())})
-        update(run)
 
-    monkeypatch.setattr(common.Run, "update", record)
+    steer(monkeypatch, record)
     return seen
-
-
-def script_readings(monkeypatch, **columns):
-    """Make the monitor give these values, one for each reading, and the last from then on."""
-    count = itertools.count()
-
-    def read(*_):
-        i = next(count)
-        return {"effective_rank": 20} | {c: v[min(i, len(v) - 1)] for c, v in columns.items()}
-
-    monkeypatch.setattr(common.Monitor, "evaluate", read)
-    monkeypatch.setattr(common.Monitor, "is_real", lambda *_: True)  # as on the papers' sets
 
 
 def test_wsd_rates_at_the_thesis_settings():
@@ -103,7 +93,7 @@ def test_best_evaluation_is_the_first_highest_trailing_mean(scores, best):
 
 
 def test_each_monitor_rewinds_to_its_own_best_and_cools_down(data, steps, monkeypatch):
-    script_readings(monkeypatch, knn=[99, 1, 5, 6, 0, 4], monitor_knn=[0, 1, 2, 3, 4, 0])
+    steer(monkeypatch, knn=[99, 1, 5, 6, 0, 4], monitor_knn=[0, 1, 2, 3, 4, 0])
     run = train(data, flags=f"--monitor {data}")
     for stage, best, name in (
         ("cooldown", 6, "final.pt"),
@@ -121,7 +111,7 @@ def test_each_monitor_rewinds_to_its_own_best_and_cools_down(data, steps, monkey
 def test_epochs_past_the_peak_leave_no_trace_in_the_final_weights(data, monkeypatch):
     finals = []
     for epochs in (4, 8):
-        script_readings(monkeypatch, knn=[0, 1, 5, 6, 0])
+        steer(monkeypatch, knn=[0, 1, 5, 6, 0])
         run = train(data, f"run{epochs}", f"--epochs {epochs}")
         assert torch.load(run / "stable.pt")["step"] == 2 * epochs
         finals.append(torch.load(run / "final.pt")["model"])
@@ -186,7 +176,7 @@ def test_a_finished_run_is_left_alone_even_if_its_images_moved(data, finished, s
 
 @pytest.mark.parametrize("share", [math.inf, 1e-9])  # last.pt after every epoch, or hardly ever
 def test_a_full_disk_at_any_save_leaves_a_run_that_resumes(data, monkeypatch, share):
-    monkeypatch.setattr(common, "SAVING_SHARE", share)
+    steer(monkeypatch, saving_share=share)
     flags = f"--monitor {data} --n 8 --epochs 2 --min-cooldown-steps 2 --image-size 8"
     unbroken = train(data, "unbroken", flags)
     for failing in itertools.count():
@@ -210,7 +200,7 @@ def test_a_non_finite_loss_names_its_step_and_keeps_the_last_good_checkpoint(
     data, finished, monkeypatch
 ):
     unbroken, count, loss = finished("barlow"), itertools.count(1), barlow.barlow_loss
-    monkeypatch.setattr(common, "SAVING_SHARE", math.inf)
+    steer(monkeypatch, saving_share=math.inf)
     monkeypatch.setattr(
         barlow, "barlow_loss", lambda *a: loss(*a) * (math.nan if next(count) == 5 else 1)
     )
@@ -238,7 +228,7 @@ def test_fp16_clips_true_gradients_and_saves_its_scale(data, finished, monkeypat
 
 
 def test_progress_and_collapse_are_shown(data, monkeypatch, capsys):
-    script_readings(monkeypatch, knn=[12, 34], effective_rank=[5, 4, 1.2])
+    steer(monkeypatch, knn=[12, 34], effective_rank=[5, 4, 1.2])
     train(data)
     said = capsys.readouterr().err
     assert "cpu, fp32" in said and "kNN 34.0% (step 0: 12.0%)" in said
@@ -274,7 +264,7 @@ def test_bad_input_is_named_and_changes_nothing(data, finished, flags, cause):
 
 def test_results_without_last_pt_are_not_overwritten(data, finished):
     (shutil.copytree(finished("barlow"), Path("run")) / "last.pt").unlink()
-    with pytest.raises(InputError, match="holds results but no last.pt"):
+    with pytest.raises(InputError, match="no last.pt"):
         train(data)
 
 
@@ -296,8 +286,7 @@ def test_a_mistake_on_the_command_line_is_one_line_and_a_failure(data):
 )
 def test_default_folder(settings, name):
     cfg = barlow.Config(n=4000, seed=43, **settings)
-    path = run_folder.default_path("barlow", vars(cfg), vars(barlow.Config()), barlow.SMALL_RECIPE)
-    assert path == Path("runs", name)
+    assert run_folder.path_of(cfg, "barlow") == Path("runs", name)
 
 
 @pytest.mark.parametrize(
@@ -329,7 +318,7 @@ def test_a_budget_of_steps_is_exact(data, steps):
 
 @pytest.mark.parametrize(("schedule", "stop", "final"), [("cosine", 4, 4), ("wsd", 5, 11)])
 def test_patience_stops_early_and_keeps_the_best(data, monkeypatch, schedule, stop, final):
-    script_readings(monkeypatch, knn=[0, 1, 5, 4, 0])  # highest at epoch 2; smoothed, at 3
+    steer(monkeypatch, knn=[0, 1, 5, 4, 0])  # highest at epoch 2; smoothed, at 3
     run = train(data, flags=f"--schedule {schedule} --epochs 9 --patience 2 --save-every 1")
     assert max(run.glob("epoch_*")).name == f"epoch_{stop:04d}.pt"
     assert torch.load(run / "final.pt")["step"] == final
@@ -342,7 +331,7 @@ def test_patience_needs_readings(data):
 
 def test_ramps_end_with_the_latest_possible_cooldown(data, monkeypatch):
     seen = []
-    monkeypatch.setattr(common.Run, "update", lambda run: seen.append(run.progress))
+    steer(monkeypatch, lambda run: seen.append(run.progress))
     train(data, flags="--epochs 2 --eval-every 0 --min-cooldown-steps 2")
     assert seen == [step / 6 for step in range(6)]
 
@@ -369,10 +358,10 @@ def test_a_cosine_that_never_starts_is_warned_about(data, capsys):
 
 def test_a_best_checkpoint_newer_than_last_pt_is_not_forgotten(data, monkeypatch, capsys):
     """On a GPU, the steps up to it would not come out the same a second time."""
-    monkeypatch.setattr(common, "SAVING_SHARE", 1e-9)
-    script_readings(monkeypatch, knn=[0, 1, 9, 0])
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(common.Run, "update", lambda run: 1 / (5 - run.state.step))
+    steer(monkeypatch, saving_share=1e-9)
+    steer(monkeypatch, knn=[0, 1, 9, 0])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        steer(patch, stop_at(5))
         train(data)
     assert torch.load("run/last.pt")["step"] == 0
     train(data)
@@ -388,7 +377,7 @@ def test_eval_steps_monitors_every_size_equally_often(data, n):
 
 
 def test_a_run_rewinds_and_resumes_in_the_middle_of_an_epoch(data, monkeypatch, steps):
-    script_readings(monkeypatch, knn=[0, 9, 1, 1])
+    steer(monkeypatch, knn=[0, 9, 1, 1])
     train(data, flags="--n 40 --steps 9 --eval-steps 3")
     assert [step["step"] for step in steps] == [*range(9), *range(3, 8)]
     assert_identical(steps[9]["tensors"], steps[3]["tensors"])
@@ -399,13 +388,13 @@ def test_rising_is_a_slope_of_over_two_standard_errors_in_the_last_half():
     curves = (torch.randn(200, 20) + torch.rand(200, 1) * torch.arange(20) / 2).tolist()
     lines = [stats.linregress(range(10), curve[10:]) for curve in curves]
     expected = [line.slope > 2 * line.stderr for line in lines]
-    assert list(map(common.is_rising, curves)) == expected and 50 < sum(expected) < 150
-    assert common.is_rising([7.1] * 20) is False and common.is_rising([1, 2, 3, 4, 5]) is None
+    assert list(map(is_rising, curves)) == expected and 50 < sum(expected) < 150
+    assert is_rising([7.1] * 20) is False and is_rising([1, 2, 3, 4, 5]) is None
 
 
 @pytest.mark.parametrize(("late", "rising"), [([5, 6, 7.2, 8], "1"), ([8, 8.2, 7.9, 8], "0")])
 def test_a_score_says_whether_its_run_was_still_rising(data, monkeypatch, late, rising):
-    script_readings(monkeypatch, knn=[0, 1, 2, 3, 4, *late, 99])  # the last is the cooldown's
+    steer(monkeypatch, knn=[0, 1, 2, 3, 4, *late, 99])  # the last is the cooldown's
     run = train(data, flags="--steps 8 --eval-steps 1")
     probe.main([str(run / "final.pt"), "--data", str(data), "--protocol", "knn"])
     assert read_csv("runs/probe.csv")[0]["rising"] == rising

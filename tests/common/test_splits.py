@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import common
-from small_data_ssl.images import holdout, store
+from small_data_ssl.images import Images, halves
 
 
 @pytest.mark.parametrize(
@@ -51,22 +51,21 @@ def test_every_prefix_is_balanced_for_any_class_sizes():
 
 def numbered(labels):
     rows = torch.arange(len(labels))
-    return store.Images(torch.zeros(len(labels), 3, 1, 1), rows, labels, rows.numpy(), rows, rows)
+    return Images(torch.zeros(len(labels), 3, 1, 1), rows, labels, rows.numpy(), rows, rows)
 
 
-def test_halves_and_an_earlier_releases_hold_out_cut_each_class_in_its_own_order():
+def test_halves_cut_each_class_in_its_own_order():
     for seed in range(50):
         images = numbered(torch.cat([random_labels(seed), torch.tensor([98, 99])]))
-        parts = *store.halves(images), *holdout.for_pretraining({"train": images}, by_place=True)
+        parts = halves(images)
         for c in images.labels.unique():
             own = images[images.labels == c].names.tolist()
-            reference, queries, kept, held = (p[p.labels == c].names.tolist() for p in parts)
+            reference, queries = (p[p.labels == c].names.tolist() for p in parts)
             assert reference + queries == own and len(reference) - len(queries) in (0, 1)
-            assert held == own[4::5] and sorted(kept + held) == own
 
 
 @pytest.mark.parametrize(("classes", "each"), [(200, 50), (10, 5000)])  # Tiny-ImageNet, CIFAR-10
 def test_knn_sets_are_5000_and_5000(classes, each):
-    reference, queries = store.halves(numbered(torch.arange(classes).repeat(each)))
+    reference, queries = halves(numbered(torch.arange(classes).repeat(each)))
     assert reference.names.tolist() == list(range(5000))
     assert queries.names.tolist() == list(range(5000, 10_000))

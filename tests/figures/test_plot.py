@@ -11,7 +11,7 @@ import mae
 import plot
 from small_data_ssl import augment
 from small_data_ssl.cli import InputError
-from small_data_ssl.images.shapes import draw_shapes
+from small_data_ssl.shapes import draw_shapes
 from small_data_ssl.tables import write_csv
 
 

@@ -14,6 +14,7 @@ from helpers import (
     load,
     read_csv,
     save,
+    steer,
     train,
     write_vtab,
 )
@@ -23,7 +24,7 @@ import barlow
 import common
 import probe
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import holdout
+from small_data_ssl.own import holdout
 
 SHORT = "--epochs 1 --min-cooldown-steps 1"
 
@@ -175,16 +176,23 @@ def test_what_a_run_met_before_the_images_had_labels_is_not_scored():
     assert {row["test_images"] for row in read_csv("runs/probe.csv")} == {str(len(unseen))}
 
 
-def test_a_stored_run_goes_on_with_its_own_hold_out_and_is_scored_on_it(capsys):
-    """The last release made this run, of 32 images, and held out each class's fifth."""
+def test_a_run_that_was_held_out_by_place_opens_but_is_scored_only_on_new_images():
+    """An earlier release made this run, of 32 images, and its monitor used the other 8."""
     shutil.unpack_archive(ROOT / "tests/held_by_place.zip")
+    (last,) = Path("runs").glob("*/last.pt")
+    assert common.load_encoder(last)(torch.zeros(1, 3, 8, 8)).shape == (1, 64)
+    with pytest.raises(InputError, match="test/"):
+        probe.main([str(last), "--data", "set", "--protocol", "knn"])
     flags = "--data set --arch micro --image-size 8 --projector-width 8 --batch-size 8 --epochs 2"
-    barlow.main(common.parse(barlow.Config, f"{flags} --min-cooldown-steps 1".split()))
-    assert "resuming from step 4" in capsys.readouterr().err
-    (final,) = Path("runs").glob("*/final.pt")
-    assert len(common.training_images(common.run_folder.load(final))) == 32
-    probe.main([str(final), "--data", "set", "--protocol", "knn"])
-    assert read_csv("runs/probe.csv")[0]["test_images"] == "8"
+    flags += f" --min-cooldown-steps 1 --n 16 --out {last.parent}"
+    with pytest.raises(InputError, match="--restart"):
+        barlow.main(common.parse(barlow.Config, f"{flags} --resume".split()))
+    shutil.copytree("set", "both/train")
+    for i in range(20):
+        save(f"both/test/{'ab'[i % 2]}/{i}.png", look(i))
+    probe.main([str(last), "--data", "both", "--protocol", "knn"])
+    assert read_csv("runs/probe.csv")[0]["test_images"] == "20"
+    assert barlow.main(common.parse(barlow.Config, f"{flags} --restart".split())).log
 
 
 def test_a_rare_class_wins_its_knn_and_a_flat_one_throws_no_training_away(capsys):
@@ -198,10 +206,7 @@ def test_a_rare_class_wins_its_knn_and_a_flat_one_throws_no_training_away(capsys
 
 @pytest.mark.parametrize(("late", "step"), [(45, 10), (5, 2)])
 def test_only_a_fall_beyond_the_noise_rewinds(data, monkeypatch, late, step):
-    scores = iter([0, 60, *[late] * 99])  # on 20 queries, one standard error is 11 points
-    monkeypatch.setattr(
-        common.Monitor, "evaluate", lambda *_: {"knn": next(scores), "effective_rank": 9}
-    )
+    steer(monkeypatch, is_noisy=True, knn=[0, 60, late])  # one standard error is 11 points
     assert torch.load(train(data) / "final.pt")["step"] == step + 5
 
 

@@ -10,8 +10,8 @@ import pytest
 from helpers import for_monitor, for_pretraining, for_probe, load, save
 
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import layouts
-from small_data_ssl.images.store import Reading
+from small_data_ssl.images import Reading
+from small_data_ssl.own import layouts
 
 GREY = {"cat": 60, "dog": 120}
 MASK = np.tri(8, dtype=np.uint8) * 255

@@ -17,9 +17,9 @@ from PIL import Image
 
 import common
 import probe
-from small_data_ssl import augment, run_folder, scores
+from small_data_ssl import augment, images as store, run_folder, scores
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import holdout, store
+from small_data_ssl.own import holdout
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -66,7 +66,7 @@ def test_a_set_far_larger_than_memory_is_read_a_batch_at_a_time():
     pixels = np.broadcast_to(image, (count, 3, 224, 224))
     rows = torch.arange(count)
     images = store.Images(pixels, rows, rows // 5 % 1000, rows.numpy(), rows, rows)
-    train, val = holdout.for_pretraining({"train": images})
+    train, val = holdout.for_pretraining({"train": images}, "set")
     reference, queries = store.halves(val)
     train = train.labelled().to(torch.device("cpu"))
     assert (len(train), len(reference), len(queries)) == (count * 4 // 5, 5000, 5000)
@@ -203,26 +203,3 @@ def test_a_second_job_waits_for_a_runs_folder(processes, tmp_path, data):
     run = train(data, flags="--steps 1 --schedule cosine --eval-every 0")
     child.join()
     assert Path("held").read_text() == "untouched" and (run / "final.pt").exists()
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_the_defaults_fit_8_gb_by_count(method):
-    """What backward keeps of a step, the weights, Adam, all of Tiny-ImageNet and CUDA's own."""
-    script, kept = importlib.import_module(method), {}
-    model = script.Model(cfg := script.Config())
-
-    def keep(x):
-        kept[x.untyped_storage().data_ptr()] = x.untyped_storage()
-        return x
-
-    sizes = []
-    for batch in (2, 4):
-        views = model.views(torch.rand(batch, 3, 64, 64))
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x), torch.autocast("cpu"):
-            model(*views)
-        sizes.append(sum(storage.nbytes() for storage in kept.values()))
-        kept.clear()
-    step = sizes[0] + (sizes[1] - sizes[0]) / 2 * (cfg.batch_size - 2)
-    weights = sum(p.nbytes * (4 if p.requires_grad else 1) for p in model.parameters())
-    print(method, total := (step + weights + 110_000 * 3 * 64**2 + 0.6e9) / 1e9)
-    assert 2.2 < total < 7.5

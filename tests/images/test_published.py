@@ -16,7 +16,7 @@ from test_layouts import BOTH, GREY, MASK, NONE, read, rows, table, write
 
 import probe
 from small_data_ssl.cli import InputError
-from small_data_ssl.images.shapes import draw_shapes
+from small_data_ssl.shapes import draw_shapes
 
 TWICE = {"cat": 4, "dog": 4}
 

@@ -1,16 +1,9 @@
 """Layouts, awkward files, the cache and downloads. Every file is made here."""
 
-import functools
-import hashlib
-import http.server
-import io
 import os
-import pickle
 import shutil
 import struct
 import sys
-import tarfile
-import threading
 import zipfile
 import zlib
 from pathlib import Path
@@ -23,8 +16,8 @@ from helpers import for_monitor, for_pretraining, for_probe, load, save, summary
 from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor, resize
 
+from small_data_ssl import data as datasets
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import archives, sources
 
 
 def visible(folder):
@@ -136,7 +129,7 @@ def test_sources_without_images_are_named():
 
 
 def test_shapes_is_balanced_repeatable_and_never_repeats(monkeypatch):
-    monkeypatch.setattr(sources, "SHAPES", {"train": 40, "val": 20, "test": 20})
+    monkeypatch.setattr(datasets, "SHAPES", {"train": 40, "val": 20, "test": 20})
     first = load("shapes")
     shutil.rmtree("cache")
     assert torch.equal(first["test"].pixels, load("shapes")["test"].pixels)
@@ -314,70 +307,3 @@ def test_a_zip_may_have_backslashes_replaces_its_old_copy_and_must_fit_the_disk(
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
     with pytest.raises(InputError, match="a.zip unzips to .* free"):
         load("a.zip")
-
-
-# Downloads
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """The address of a server on loopback for the folder served/."""
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    Path("served").mkdir()
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory="served")
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
-        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{httpd.server_port}"
-        httpd.shutdown()
-
-
-@pytest.fixture
-def archive(server, monkeypatch):
-    """A small Tiny-ImageNet, which is on neither its host nor its mirror yet."""
-    write_tiny_imagenet(Path("parent/tiny-imagenet-200"))
-    path = Path(shutil.make_archive("set", "zip", "parent"))
-    checksum = hashlib.sha256(path.read_bytes()).hexdigest()
-    entry = checksum, f"{server}/set.zip", f"{server}/mirror.zip"
-    monkeypatch.setitem(archives.DOWNLOADS, "tiny-imagenet", entry)
-    return path
-
-
-def test_a_bad_download_falls_back_to_the_mirror_and_is_fetched_once(archive):
-    Path("served/set.zip").write_text("<html>")
-    archive.rename("served/mirror.zip")
-    assert_is_tiny_imagenet(load("tiny-imagenet"))
-    shutil.rmtree("served")
-    assert_is_tiny_imagenet(load("tiny-imagenet"))
-
-
-def test_a_failed_download_says_what_to_do_and_that_works(archive):
-    with pytest.raises(InputError, match=r"404.* or http\S+mirror.zip .*put it at cache.set.zip$"):
-        load("tiny-imagenet")
-    assert not visible("cache")
-    Path("cache/set.zip").write_bytes(archive.read_bytes()[:-99])
-    with pytest.raises(InputError, match="set.zip is neither a folder nor a readable zip"):
-        load("tiny-imagenet")
-    shutil.copy(archive, "cache/set.zip")
-    assert_is_tiny_imagenet(load("tiny-imagenet"))
-
-
-def test_cifar10_archive(server, monkeypatch):
-    rows = np.random.RandomState(0).randint(256, size=(3, 3072), dtype=np.uint8)
-    files = {"batches.meta": {"label_names": list("abcdefghij")}}
-    for i, name in enumerate(("data_batch_1", "data_batch_2", "test_batch")):
-        files[name] = {"data": rows[i : i + 1], "labels": [i + 5]}
-    with tarfile.open("served/cifar-10-python.tar.gz", "w:gz") as tar:
-        for name, content in files.items():
-            member = tarfile.TarInfo(f"cifar-10-batches-py/{name}")
-            member.size = len(content := pickle.dumps(content))
-            tar.addfile(member, io.BytesIO(content))
-    meta, *batches = ([n, hashlib.md5(pickle.dumps(x)).hexdigest()] for n, x in files.items())
-    whole, url = Path(tar.name).read_bytes(), f"{server}/cifar-10-python.tar.gz"
-    monkeypatch.setitem(archives.DOWNLOADS, "cifar10", (hashlib.sha256(whole).hexdigest(), url))
-    known = {"url": url, "tgz_md5": hashlib.md5(whole).hexdigest()}
-    known |= {"train_list": batches[:2], "test_list": batches[2:]}
-    for name, value in (known | {"meta": sources.CIFAR10.meta | {"md5": meta[1]}}).items():
-        monkeypatch.setattr(sources.CIFAR10, name, value)
-    _, train, test = next(for_probe("cifar10", 32, "cache"))
-    assert (train.labels.tolist(), test.labels.tolist()) == ([5, 6], [7])
-    assert (torch.cat([train.pixels, test.pixels]).flatten(1).numpy() == rows).all()  # R, G, B

@@ -9,9 +9,11 @@ import torch
 from helpers import for_probe, read_csv, save
 from PIL import Image
 
+import common
 import plot
 import probe
 from small_data_ssl.cli import InputError
+from small_data_ssl.own import few_labels
 
 
 def scikit(x, y):
@@ -31,7 +33,9 @@ def test_the_regression_is_scikit_learns_at_any_scale(count, classes):
     expected = scikit(x[:count].numpy(), y[:count].numpy())
     for scale in (1, torch.logspace(-6, 6, 20)):
         scaled = torch.cat([x * scale, torch.ones(len(x), 1)], dim=1)
-        labels, confidence = probe.logistic_regression(scaled[:count], y[:count], scaled[count:])
+        labels, confidence = few_labels.logistic_regression(
+            scaled[:count], y[:count], scaled[count:]
+        )
         assert labels.tolist() == expected.predict(x[count:].numpy()).tolist()
         assert confidence.numpy() == pytest.approx(
             expected.predict_proba(x[count:].numpy()).max(1), abs=1e-3
@@ -45,8 +49,9 @@ def test_shots_are_the_mean_and_spread_of_scikit_learn_on_balanced_draws(data, f
     exported, (_, train, test) = np.load("x.npz"), next(for_probe(str(data), 32, "data"))
     x, x_test = (exported["features"][exported["splits"] == split] for split in ("train", "test"))
     y, y_test = (exported["labels"][exported["splits"] == split] for split in ("train", "test"))
+    orders = [common.nested_order(train.labels, seed) for seed in range(3)]
     for row, shots in zip(read_csv("runs/probe.csv"), (2, 5), strict=True):
-        draws = probe.draw_labels(train, shots, 3).numpy()
+        draws = few_labels.draw_labels(train, shots, orders).numpy()
         assert all(np.bincount(y[rows]).tolist() == [shots] * 4 for rows in draws)
         assert len({frozenset(rows) for rows in draws}) == 3
         scores = [100 * scikit(x[rows], y[rows]).score(x_test, y_test) for rows in draws]

@@ -15,9 +15,8 @@ import barlow
 import common
 import fisher
 import mae
-from small_data_ssl import closure, scripts
+from small_data_ssl import closure, images as store, scripts
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import store
 
 
 def squared_norm(output, weights, direction=None):

@@ -12,9 +12,8 @@ from helpers import for_probe, read_csv, right_on, write_vtab
 
 import common
 import probe
-from small_data_ssl import augment, scores
+from small_data_ssl import augment, data as datasets, scores
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import sources
 
 
 def test_linear_probe_equals_momentum_sgd_written_out():
@@ -157,7 +156,7 @@ def test_an_encoder_without_cls_is_probed_by_its_patch_mean(data, finished):
 
 def test_pixels_are_the_image_averaged_to_8_by_8(data):
     probe.main(["pixels", "--data", str(data), "--image-size", "32", "--export", "pixels.npz"])
-    images, *_ = sources.one_task(str(data), common.Config(image_size=32).reading).values()
+    images, *_ = datasets.one_task(str(data), common.Config(image_size=32).reading).values()
     blocks = images.pixels.numpy().reshape(-1, 3, 8, 4, 8, 4).mean(axis=(3, 5)) / 255
     mean, spread = (np.reshape(x, (3, 1, 1)) for x in (augment.MEAN, augment.STD))
     expected = ((blocks - mean) / spread).reshape(-1, 192)

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import barlow
 import common
 from extras import frugal
-from small_data_ssl import augment
+from small_data_ssl import augment, optimizers
 
 
 def build(**flags):
@@ -86,14 +86,14 @@ def test_a_smallest_crop_above_the_largest_is_refused():
 def test_orthogonalizing_keeps_the_directions_and_levels_their_lengths(shape):
     u, _, vh = torch.linalg.svd(torch.randn(shape, dtype=torch.double), full_matrices=False)
     lengths = torch.logspace(0, -2, 16) * torch.tensor([1e-4, 1, 1e4]).view(3, 1, 1)
-    levelled = u.mT @ common.orthogonalize(u * lengths @ vh) @ vh.mT
+    levelled = u.mT @ optimizers.orthogonalize(u * lengths @ vh) @ vh.mT
     diagonal = levelled.diagonal(dim1=1, dim2=2)
     assert_close(levelled, diagonal.diag_embed())
     assert diagonal.min() > 0.65 and diagonal.max() < 1.25
 
 
 def test_a_zero_gradient_gives_no_update():
-    assert not common.orthogonalize(torch.zeros(1, 4, 4)).any()
+    assert not optimizers.orthogonalize(torch.zeros(1, 4, 4)).any()
 
 
 @pytest.mark.parametrize("muon", [True, False])
@@ -155,18 +155,6 @@ def test_the_first_filters_favour_edges_and_colour(patch):
     brightness = gain([1, 1, 1], 0)
     assert gain([1, 1, 1], 3) / brightness == pytest.approx((3.4 / 0.4) ** 0.7, rel=1e-4)
     assert gain([1, -1, 0], 0) / brightness == pytest.approx(2.5, rel=1e-4)
-
-
-def test_attention_can_start_as_a_trained_vits():
-    common.mimic_attention(encoder := common.ViT())
-    for block in encoder.blocks:
-        queries, keys, values = block.attn.qkv.weight.chunk(3)
-        product = block.attn.proj.weight @ values
-        assert product.diagonal().mean().item() == pytest.approx(-0.4, abs=0.01)
-        assert (product + 0.4 * torch.eye(192)).std().item() == pytest.approx(0.0289, rel=0.03)
-        for q, k in zip(queries.chunk(3), keys.chunk(3), strict=True):
-            assert (q.T @ k).diagonal().min() > 0.1
-    assert not torch.equal(queries[:64], queries[64:128])
 
 
 def test_without_whitening_the_encoder_is_barlows():

@@ -9,7 +9,17 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import METHODS, ROOT, assert_same_run, read_csv, record_steps, toy_flags, train
+from helpers import (
+    METHODS,
+    ROOT,
+    assert_same_run,
+    read_csv,
+    record_steps,
+    steer,
+    stop_at,
+    toy_flags,
+    train,
+)
 
 import common
 from small_data_ssl import parallel
@@ -91,16 +101,10 @@ def unclipped_norms(data):
 
 
 def break_and_resume(data):
-    common.SAVING_SHARE, update = math.inf, common.Run.update
     train(data, "unbroken")
-    for place in (("main", 7), ("cooldown", 3)):
-
-        def interrupt(run, place=place):
-            if (run.state.stage, run.state.step - run.state.first_step) == place:
-                raise KeyboardInterrupt
-            update(run)
-
-        with mock.patch.object(common.Run, "update", interrupt), pytest.raises(KeyboardInterrupt):
+    for stage, step in (("main", 7), ("cooldown", 3)):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            steer(patch, stop_at(step, stage), saving_share=math.inf)
             train(data, "broken")
     train(data, "broken")
     with pytest.raises(InputError, match="made with --lr"):  # every process hears of it

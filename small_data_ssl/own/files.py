@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from small_data_ssl.cli import InputError
+from small_data_ssl.disk import DECODED
 
-DECODED, UNZIPPED = "cache-decoded", "cache-unzipped"  # never data, even if the cache is among it
+UNZIPPED = "cache-unzipped"  # like DECODED, it is never data, even if the cache is among it
 RESULTS = ".results"  # marks an experiment's folder, as its lock does a run's: never data either
 DEEPEST = 64
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm"}

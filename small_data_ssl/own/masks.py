@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from small_data_ssl.images.names import split_named, words
-from small_data_ssl.images.tiffs import require_room
+from small_data_ssl.own.names import split_named, words
+from small_data_ssl.own.tiffs import require_room
 
 MASK = r"masks?|labels?|ann(otation)?s?|seg(mentation)?s?|trimaps?|gts?|ground[ _-]?truths?"
 ENDING = re.compile(rf"[ _.-]({MASK})([ _.-]?[0-9]+)?$")

@@ -1,7 +1,6 @@
 """Image files of any mode and size -> squares of RGB bytes."""
 
 import errno
-import hashlib
 import os
 import re
 import warnings
@@ -14,8 +13,8 @@ import numpy as np
 from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from small_data_ssl.cli import InputError, extra, progress
-from small_data_ssl.images import scales, tiffs
-from small_data_ssl.images.store import Reading
+from small_data_ssl.images import Reading, content_key, square
+from small_data_ssl.own import scales, tiffs
 from small_data_ssl.tables import Row
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
@@ -38,7 +37,7 @@ def write_pixels(path: Path, names: list[str], opener: Opener, title: str, how: 
         try:
             file = opener(name)
             content = file.read_bytes() if isinstance(file, Path) else file.tobytes()
-            key = int.from_bytes(hashlib.sha256(content).digest()[:7], "big")
+            key = content_key(content)
             image, remark = read(file, how.bands, name)
             if isinstance(image, Image.Image):
                 thumbnail = np.asarray(image.resize((16, 16), Image.Resampling.BILINEAR))
@@ -84,10 +83,6 @@ def as_rgb(opener: Opener, how: Reading, name: str, size: int | None = None) -> 
     if isinstance(image, Image.Image):
         return image
     return scales.to_bytes(image, (how.scales or {})[kind_of(image)], size)
-
-
-def square(image: Image.Image, size: int) -> np.ndarray:
-    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR)).transpose(2, 0, 1)
 
 
 def kind_of(pixels: np.ndarray) -> str:

@@ -9,16 +9,15 @@ from itertools import permutations
 from pathlib import Path
 
 from small_data_ssl.cli import InputError, note
-from small_data_ssl.images.files import all_files, files_in, is_image, subfolders
-from small_data_ssl.images.labels import Column, Finder, Sheet, is_table, one_spelling
-from small_data_ssl.images.masks import find_masks
-from small_data_ssl.images.names import Conflict, Folder, folder_classes, folder_splits
-from small_data_ssl.images.store import UNLABELLED, Reading
+from small_data_ssl.data import CIFAR_CLASSES, Listing
+from small_data_ssl.images import UNLABELLED, Reading
+from small_data_ssl.own.files import all_files, files_in, is_image, subfolders
+from small_data_ssl.own.labels import Column, Finder, Sheet, is_table, one_spelling
+from small_data_ssl.own.masks import find_masks
+from small_data_ssl.own.names import Conflict, Folder, folder_classes, folder_splits
 from small_data_ssl.tables import read_table
 
-Listing = dict[str, list[tuple[str, int]]]  # split -> (name, label) of each image
 Folders = dict[str, Folder]  # image -> its folder, less any split's name
-CIFAR_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
 
 
 @dataclass

@@ -10,8 +10,8 @@ from itertools import compress
 from pathlib import Path
 
 from small_data_ssl.cli import InputError, note
-from small_data_ssl.images.files import is_image
-from small_data_ssl.images.names import IMAGE_WORDS, Conflict, are_numbered, split_named, words
+from small_data_ssl.own.files import is_image
+from small_data_ssl.own.names import IMAGE_WORDS, Conflict, are_numbered, split_named, words
 from small_data_ssl.tables import read_table
 
 TABLES = (".csv", ".tsv", ".jsonl", ".txt")

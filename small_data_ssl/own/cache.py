@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from small_data_ssl.cli import InputError, note
-from small_data_ssl.disk import atomic, digest, locked
-from small_data_ssl.images.decoding import Opener, as_rgb, write_pixels
-from small_data_ssl.images.files import DECODED
-from small_data_ssl.images.holdout import Splits, families, near_copies
-from small_data_ssl.images.layouts import Layout, Listing
-from small_data_ssl.images.store import UNLABELLED, Images, Reading
+from small_data_ssl.data import Listing
+from small_data_ssl.disk import DECODED, atomic, digest, locked
+from small_data_ssl.images import UNLABELLED, Images, Reading, Splits
+from small_data_ssl.own.decoding import Opener, as_rgb, write_pixels
+from small_data_ssl.own.holdout import families, near_copies
+from small_data_ssl.own.layouts import Layout
 
 # Raise the number whenever the same file would give other pixels, or the report changes.
 DECODER = 5

@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from small_data_ssl.cli import InputError
-from small_data_ssl.images.files import all_files, is_image, subfolders
-from small_data_ssl.images.layouts import Layout, Listing, is_vtab_task
-from small_data_ssl.images.names import split_named, words
-from small_data_ssl.images.store import UNLABELLED
+from small_data_ssl.data import VTAB_LISTS, Listing
+from small_data_ssl.images import UNLABELLED
+from small_data_ssl.own.files import all_files, is_image, subfolders
+from small_data_ssl.own.layouts import Layout, is_vtab_task
+from small_data_ssl.own.names import split_named, words
 from small_data_ssl.scores import VTAB_GROUPS
 from small_data_ssl.tables import read_text
-
-VTAB_LISTS = {"train": "train800", "val": "val200", "trainval": "train800val200", "test": "test"}
 
 
 def list_tiny_imagenet(root: Path) -> Layout:

@@ -1,5 +1,6 @@
 """`Images`: a choice among a source's decoded images, and the ways to divide one."""
 
+import hashlib
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from small_data_ssl import machine
@@ -87,9 +89,27 @@ class Images:
         """Of the files and their labels, in any order and at any size."""
         return digest(sorted(zip(self.keys.tolist(), self.labels.tolist(), strict=True)))
 
+    def files(self) -> str:
+        """Of the files alone."""
+        return digest(self.keys.sort().values.tolist())
+
     def labelled(self) -> "Images":
         known = self.labels != UNLABELLED
         return self if known.all() else self[known]
+
+
+Splits = dict[str, Images]
+
+
+class RunImages(NamedTuple):
+    pool: Images  # all that it may draw from
+    train: Images
+    monitored: list[tuple[Images, Images]]  # references and queries: its own, then --monitor's
+    monitored_files: str  # a checksum of the files that those were chosen from, by their labels
+
+    def to(self, device: torch.device) -> "RunImages":
+        monitored = [(known.to(device), asked.to(device)) for known, asked in self.monitored]
+        return self._replace(train=self.train.to(device), monitored=monitored)
 
 
 class Originals:
@@ -101,6 +121,15 @@ class Originals:
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         originals = map(self.images.original, self.images.names[rows])
         return np.stack([self.transform(image).numpy() for image in originals])
+
+
+def content_key(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:7], "big")
+
+
+def square(image: Image.Image, size: int) -> np.ndarray:
+    """An RGB image of any shape -> (3, size, size)."""
+    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR)).transpose(2, 0, 1)
 
 
 def place_in_class(labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ patient's scans. A family's number comes from its content or its group's name, a
 alone decides its side. So labels, order and other files move no image across.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,12 +14,9 @@ from torch import Tensor
 
 from small_data_ssl.cli import InputError, note
 from small_data_ssl.disk import digest
-from small_data_ssl.images.store import UNLABELLED, Images, place_in_class
+from small_data_ssl.images import UNLABELLED, Images, Splits, halves
 
 WINDOW = 2000  # an image is compared with at least so many that are next to it in brightness
-NOTHING = torch.zeros(0, dtype=torch.int64)
-
-Splits = dict[str, Images]
 
 
 def near_copies(thumbnails: np.ndarray) -> list[list[int]]:
@@ -63,51 +60,71 @@ def families(keys: list[int], copies: list[list[int]], groups: Sequence[str | No
     return torch.tensor([root(rank)[1] for rank in ranks])
 
 
-def held_out(images: Images, by_place: bool) -> Tensor:
-    """A fifth of the families. `by_place` is for the runs that earlier releases stored."""
-    if by_place:
-        place, _ = place_in_class(images.labels)
-        return (place % 5 == 4) & (place < 250) & (images.labels != UNLABELLED)
+def held_out(images: Images) -> Tensor:
+    """A fifth of the families."""
     return images.families % 5 == 0
+
+
+def require_train(splits: Splits, name: str) -> None:
+    if "train" not in splits:
+        raise InputError(f"{name} has no readable training images")
 
 
 def has_labels(splits: Splits, name: str) -> bool:
     return name in splits and len(splits[name].labelled()) > 0
 
 
-def for_pretraining(splits: Splits, by_place: bool = False) -> tuple[Images, Images]:
+def for_pretraining(splits: Splits, name: str) -> tuple[Images, Images]:
     """The images to train on, and labelled ones for the kNN, which may choose the checkpoint."""
+    require_train(splits, name)
     train, has_val = splits["train"], has_labels(splits, "val")
     if len(train.labelled().labels.unique()) == 1:  # one class gives kNN nothing to tell apart
         train, has_val = replace(train, labels=torch.full_like(train.labels, UNLABELLED)), False
-    if has_val and (has_labels(splits, "test") or train.is_published or by_place):
+    if has_val and (has_labels(splits, "test") or train.is_published):
         return train, splits["val"].labelled()
-    if by_place:
-        return train[~held_out(train, by_place)], train[held_out(train, by_place)]
     is_scored_later = train.advice and not splits.keys() & {"val", "test"}  # one label at a time
     if is_scored_later or len(train.labelled()) and not (has_val or has_labels(splits, "test")):
-        train = train[~held_out(train, by_place)]
+        train = train[~held_out(train)]
     return train, train.labelled()  # the loss never sees these labels
 
 
+def for_monitor(splits: Splits, name: str) -> tuple[Images, Images]:
+    """The reference and the queries of --monitor. No probe tests on any of them."""
+    train = for_pretraining(splits, name)[0].labelled()
+    reference, queries = (train, splits["val"]) if "trainval" in splits else halves(train)
+    if not len(queries):
+        raise InputError(f"{name} has too few labelled images for kNN; it needs class folders")
+    return reference, queries
+
+
 def for_probe(
-    splits: Splits, name: str, seen: Tensor = NOTHING, by_place: bool = False
+    splits: Splits, name: str, seen: Mapping[str, Tensor | None] = {}
 ) -> tuple[Images, Images]:
-    """Labelled images to fit a classifier, and to score it. `seen` are keys that an encoder met."""
+    """Labelled images to fit a classifier, and to score it.
+
+    `seen` has, for each encoder, the keys of the images that it met, or None if they are unknown.
+    """
     train = labelled_train(splits, name)
     if scored := next((split for split in ("test", "val") if has_labels(splits, split)), None):
         test, others = splits[scored].labelled(), [splits[s] for s in {"train", "val"} & {*splits}]
         used = torch.cat([images.families for images in others if images is not splits[scored]])
     else:
-        held = held_out(splits["train"], by_place)
+        held = held_out(splits["train"])
         used = splits["train"].families[~held]
         train, test = (splits["train"][side].labelled() for side in (~held, held))
         count = len(train) + len(test)
         note(f"{name} has no test split: holding out {len(test)} of {count} images")
     if test.is_published:
         return train, test
-    for images in splits.values():
-        used = torch.cat([used, images.families[torch.isin(images.keys, seen)]])
+    for encoder, keys in seen.items():
+        if keys is None and scored != "test":
+            raise InputError(
+                f"{encoder} does not record which images it met, so it may have met any of {name}."
+                " Give the set a test/ folder of new images, or train again with --restart"
+            )
+        if keys is not None:
+            met = [images.families[torch.isin(images.keys, keys)] for images in splits.values()]
+            used = torch.cat([used, *met])
     leaks = torch.isin(test.families, used)
     leaked = int(leaks.sum())
     what = f"{leaked} of its {len(test)} test images, or their copies or groups, were seen"
@@ -121,6 +138,7 @@ def for_probe(
 
 
 def labelled_train(splits: Splits, name: str) -> Images:
+    require_train(splits, name)
     train = splits.get("trainval", splits["train"]).labelled()
     if not len(train):
         usual = f"{name} has no labels; a probe needs class folders or a label table"

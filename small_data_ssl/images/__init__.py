@@ -1,1 +1,0 @@
-"""Any image source -> uint8 tensors. sources.py is the way in."""

@@ -1,0 +1,84 @@
+"""Scoring with a few labels a class: probe.py --shots."""
+
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from small_data_ssl import scores
+from small_data_ssl.cli import InputError
+from small_data_ssl.images import Images
+from small_data_ssl.tables import Row
+
+Embed = Callable[[Images], Tensor]  # images -> features (L, N, D), for L layers
+
+
+class Guess(NamedTuple):
+    labels: Tensor
+    probabilities: Tensor
+
+
+def logistic_regression(train: Tensor, labels: Tensor, test: Tensor) -> Guess:
+    """For few labels. It minimises the summed cross-entropy plus half the squared weights, on
+    standardised features: scikit-learn's default. That has one minimum, so there is no rate or
+    number of epochs to choose. Images go in parts, as there may be thousands of classes.
+    """
+    spread, mean = torch.std_mean(train.double(), dim=0, correction=0)
+    spread[spread <= 1e-6 * mean.abs()] = torch.inf  # a constant feature, but for rounding
+    x, test = (train - mean) / spread, (test - mean) / spread
+    classes, targets = labels.unique(return_inverse=True)
+    weights = x.new_zeros(x.shape[1], len(classes), requires_grad=True)
+    bias, size = x.new_zeros(len(classes), requires_grad=True), 1 + 5_000_000 // len(classes)
+    penalty = 1 if len(classes) == 2 else 0.5  # two classes share one vector, half each
+
+    def loss() -> Tensor:
+        weights.grad = bias.grad = None
+        (total := penalty * weights.square().sum() / len(x)).backward()
+        for part, truth in zip(x.split(size), targets.split(size), strict=True):
+            error = F.cross_entropy(part @ weights + bias, truth, reduction="sum") / len(x)
+            error.backward()
+            total = total.detach() + error.detach()
+        return total
+
+    torch.optim.LBFGS(
+        [weights, bias],
+        max_iter=5000,
+        tolerance_grad=1e-6,
+        tolerance_change=1e-13,
+        history_size=20,
+        line_search_fn="strong_wolfe",
+    ).step(loss)
+    with torch.no_grad():
+        best = [(part @ weights + bias).softmax(dim=1).max(dim=1) for part in test.split(size)]
+    return Guess(classes[torch.cat([i for _, i in best])], torch.cat([p for p, _ in best]))
+
+
+def draw_labels(train: Images, shots: int, orders: list[Tensor]) -> Tensor:
+    """(draws, shots x classes) rows: the start of each class-balanced order of the images."""
+    classes, sizes = train.labels.unique(return_counts=True)
+    if shots > sizes.min():
+        name = train.classes[int(classes[sizes.argmin()])]
+        raise InputError(f"--shots {shots}, but the class {name} has {sizes.min()} training images")
+    return torch.stack(orders)[:, : shots * len(classes)]
+
+
+def score(
+    embed: Embed, train: Images, test: Images, all_shots: Sequence[int], orders: list[Tensor]
+) -> Iterator[Row]:
+    """A row for each number of shots. Only the images that some draw takes are encoded."""
+    most = max(all_shots)
+    needed, places = draw_labels(train, most, orders).unique(return_inverse=True)
+    x, y = (embed(images)[0] for images in (train[needed], test))
+    for shots in dict.fromkeys(all_shots):
+        drawn, labels = places[:, : places.shape[1] * shots // most], train.labels[needed]
+        guesses = torch.stack([logistic_regression(x[i], labels[i], y).labels for i in drawn])
+        percents = scores.accuracies(guesses.numpy(), test.labels.numpy())
+        row: Row = {"test": test.identity(), "train": train.identity()}
+        row |= {"best": fmean(percents), "last": fmean(percents)}
+        row |= {"train_images": drawn.shape[1], "test_images": len(test), "shots": shots}
+        row["spread"] = f"{stdev(percents) if len(orders) > 1 else 0:.2f}"
+        row |= scores.by_class(guesses.numpy(), test.labels.numpy(), test.classes)
+        yield row | scores.by_part(guesses.numpy(), test.labels.numpy(), test.families.numpy())
