@@ -29,31 +29,18 @@ from common import flag
 
 @dataclass
 class Config(common.Config):
-    """Added to the shared flags: 1000 epochs at batch 250, and warmup-stable-decay at lr 5e-4."""
+    """Beside the shared flags, which default to 1000 epochs, batch 250 and WSD at lr 5e-4."""
 
     projector_width: int = flag(1024, "D, the width of the projector's layers", least=1)
     redundancy_weight: float = flag(0.01, "lambda, the weight of the off-diagonal term", least=0)
-    min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
-    weight_decay: float = flag(1e-4, "how fast every parameter decays", least=0)
-    clip: float = flag(1.0, "the gradient is scaled down to this norm; inf for never", least=1e-6)
-    # The rest are ours, and off by default. The small recipe below uses them.
-    max_crop: float = flag(1.0, "a view shows at most this share of the image", least=0, most=1)
-    view_size: int | None = flag(None, "pixels a side of a view (default: the image's)", least=1)
+    min_crop: float = flag(0.25, "a view covers at least this share of the image", least=0, most=1)
+    weight_decay: float = flag(1e-4, "the weight decay of every parameter", least=0)
+    clip: float = flag(1.0, "clip the gradient to this norm (inf turns clipping off)", least=1e-6)
+    # The following options are ours. They are off by default, and --recipe small uses them.
+    max_crop: float = flag(1.0, "a view covers at most this share of the image", least=0, most=1)
+    view_size: int | None = flag(None, "a view's side in pixels (default: the image's)", least=1)
     linear_head: bool = flag(False, "make the projector one linear layer")
-    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
-
-
-SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
-    "muon": True,
-    "lr": 3e-3,
-    "batch_size": 125,
-    "linear_head": True,
-    "projector_width": 64,
-    "redundancy_weight": 0.1,
-    "view_size": 16,
-    "min_crop": 0.4,
-    "max_crop": 0.8,
-}
+    muon: bool = flag(False, "train the blocks' matrices with the Muon optimiser, not AdamW")
 
 
 def cross_correlation(z_a: Tensor, z_b: Tensor) -> Tensor:
@@ -122,6 +109,20 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     if cfg.muon:
         return common.muon(model, cfg.lr, cfg.weight_decay, decay_all=True)
     return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
+
+
+# --recipe small lays these over the defaults. They are our own settings, for a CPU.
+SMALL_RECIPE = common.SMALL_RECIPE | {
+    "muon": True,
+    "lr": 3e-3,
+    "batch_size": 125,
+    "linear_head": True,
+    "projector_width": 64,
+    "redundancy_weight": 0.1,
+    "view_size": 16,
+    "min_crop": 0.4,
+    "max_crop": 0.8,
+}
 
 
 def main(cfg: Config) -> common.Trained:

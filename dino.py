@@ -33,53 +33,31 @@ from common import flag
 
 @dataclass
 class Config(common.Config):
-    """Added to the shared flags: 1000 epochs at batch 250, and warmup-stable-decay at lr 5e-4."""
+    """Beside the shared flags, which default to 1000 epochs, batch 250 and WSD at lr 5e-4."""
 
     prototypes: int = flag(1024, "K, the number of prototypes", least=2)
     head_width: int = flag(512, "the width of the head's hidden layers", least=1)
     small_crops: int = flag(4, "how many crops only the student sees", least=0)
-    small_size: int | None = flag(None, "pixels a side of a small crop (default: half)", least=8)
+    small_size: int | None = flag(None, "a small crop's side (default: half an image)", least=8)
     strong_views: bool = flag(False, "use the critical-periods paper's jitter, and blur")
-    min_crop: float = flag(0.25, "large crops show more than this share", least=0.05, most=1)
+    min_crop: float = flag(0.25, "a large crop covers at least this share", least=0.05, most=1)
     student_temperature: float = flag(0.1, "divides the student's scores", least=1e-3)
-    teacher_temperature: float = flag(0.04, "lower sharpens the teacher's targets", least=1e-3)
-    centre_momentum: float = flag(0.9, "how slowly the centre moves", least=0, most=1)
+    teacher_temperature: float = flag(0.04, "divides the teacher's scores", least=1e-3)
+    centre_momentum: float = flag(0.9, "the momentum of the centre", least=0, most=1)
     momentum: float | None = flag(
-        None,
-        "the teacher's momentum at the start (default: 0.996, lower in short runs)",
-        least=0,
-        most=1,
+        None, "the teacher's first momentum (default: 0.996; less in a short run)", least=0, most=1
     )
-    frozen_epochs: int = flag(1, "the prototypes do not train for this long", least=0)
-    drop_path: float = flag(0.1, "how often the student skips its last block", least=0, most=1)
-    weight_decay: float = flag(0.04, "how fast matrices decay at the start", least=0)
-    final_weight_decay: float = flag(0.4, "how fast matrices decay at the end", least=0)
-    clip: float = flag(3.0, "each tensor's gradient is scaled down to this norm", least=1e-6)
-    # The rest are ours, and off by default. The small recipe below uses them.
-    max_crop: float = flag(1.0, "a large crop shows at most this share", least=0, most=1)
-    view_size: int | None = flag(None, "pixels a side of a large crop (default: all)", least=1)
+    frozen_epochs: int = flag(1, "keep the prototypes fixed for this many epochs", least=0)
+    drop_path: float = flag(0.1, "the student's rate of stochastic depth", least=0, most=1)
+    weight_decay: float = flag(0.04, "the weight decay at the start of the run", least=0)
+    final_weight_decay: float = flag(0.4, "the weight decay at the end of the run", least=0)
+    clip: float = flag(3.0, "clip each tensor's gradient to this norm", least=1e-6)
+    # The following options are ours. They are off by default, and --recipe small uses them.
+    max_crop: float = flag(1.0, "a large crop covers at most this share", least=0, most=1)
+    view_size: int | None = flag(None, "a large crop's side (default: the image's)", least=1)
     linear_head: bool = flag(False, "make the head one linear layer and a BatchNorm")
     sinkhorn: bool = flag(False, "balance the targets by Sinkhorn-Knopp, and not by the centre")
-    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
-
-
-SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
-    "muon": True,
-    "lr": 3e-3,
-    "batch_size": 100,
-    "linear_head": True,
-    "prototypes": 512,
-    "sinkhorn": True,
-    "teacher_temperature": 0.03,
-    "momentum": 0.95,
-    "frozen_epochs": 0,
-    "drop_path": 0.0,
-    "final_weight_decay": 0.04,
-    "small_crops": 0,
-    "view_size": 16,
-    "min_crop": 0.3,
-    "max_crop": 0.7,
-}
+    muon: bool = flag(False, "train the blocks' matrices with the Muon optimiser, not AdamW")
 
 
 def dino_loss(student_scores: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -192,6 +170,26 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     if cfg.muon:
         return common.muon(model, cfg.lr, cfg.weight_decay)
     return torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
+
+
+# --recipe small lays these over the defaults. They are our own settings, for a CPU.
+SMALL_RECIPE = common.SMALL_RECIPE | {
+    "muon": True,
+    "lr": 3e-3,
+    "batch_size": 100,
+    "linear_head": True,
+    "prototypes": 512,
+    "sinkhorn": True,
+    "teacher_temperature": 0.03,
+    "momentum": 0.95,
+    "frozen_epochs": 0,
+    "drop_path": 0.0,
+    "final_weight_decay": 0.04,
+    "small_crops": 0,
+    "view_size": 16,
+    "min_crop": 0.3,
+    "max_crop": 0.7,
+}
 
 
 def main(cfg: Config) -> common.Trained:

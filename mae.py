@@ -30,26 +30,17 @@ from common import flag
 
 @dataclass
 class Config(common.Config):
-    """Added to the shared flags: 1000 epochs at batch 250 and lr 5e-4."""
+    """Beside the shared flags, which default to 1000 epochs, batch 250 and lr 5e-4."""
 
     schedule: str = "cosine"
     mask_ratio: float = flag(0.75, "the share of patches that is hidden", least=0, most=1)
-    decoder_width: int = flag(192, "the decoder's width; each 64 get a head", least=4)
+    decoder_width: int = flag(192, "the decoder's width; it has one head for every 64", least=4)
     decoder_depth: int = flag(4, "how many blocks the decoder has", least=1)
     normalize_targets: bool = flag(True, "standardise each target patch")
-    min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
-    weight_decay: float = flag(0.05, "how fast matrices decay; biases and gains do not", least=0)
-    # Ours, and off by default. The small recipe below uses it.
-    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
-
-
-SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
-    "muon": True,
-    "lr": 4e-3,
-    "decoder_width": 64,
-    "decoder_depth": 2,
-    "mask_ratio": 0.7,
-}
+    min_crop: float = flag(0.25, "a view covers at least this share of the image", least=0, most=1)
+    weight_decay: float = flag(0.05, "the weight decay; biases and gains have none", least=0)
+    # The following option is ours. It is off by default, and --recipe small uses it.
+    muon: bool = flag(False, "train the blocks' matrices with the Muon optimiser, not AdamW")
 
 
 def reconstruction_loss(predictions: Tensor, patches: Tensor, normalize: bool) -> Tensor:
@@ -115,6 +106,16 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
         return common.muon(model, cfg.lr, cfg.weight_decay, betas=(0.9, 0.95))
     groups = common.decay_groups(model, cfg.weight_decay)
     return torch.optim.AdamW(groups, cfg.lr, betas=(0.9, 0.95), fused=True)
+
+
+# --recipe small lays these over the defaults. They are our own settings, for a CPU.
+SMALL_RECIPE = common.SMALL_RECIPE | {
+    "muon": True,
+    "lr": 4e-3,
+    "decoder_width": 64,
+    "decoder_depth": 2,
+    "mask_ratio": 0.7,
+}
 
 
 def main(cfg: Config) -> common.Trained:

@@ -30,39 +30,21 @@ from common import flag
 
 @dataclass
 class Config(common.Config):
-    """Added to the shared flags: 1000 epochs at batch 250, and warmup-stable-decay at lr 5e-4."""
+    """Beside the shared flags, which default to 1000 epochs, batch 250 and WSD at lr 5e-4."""
 
-    temperature: float = flag(0.2, "if lower, the nearest negatives count more", least=1e-3)
+    temperature: float = flag(0.2, "tau, which divides the cosine similarities", least=1e-3)
     momentum: float | None = flag(
-        None,
-        "the teacher's momentum at the start (default: 0.99, lower in short runs)",
-        least=0,
-        most=1,
+        None, "the teacher's first momentum (default: 0.99; less in a short run)", least=0, most=1
     )
     head_width: int = flag(1024, "the width of the two heads' hidden layers", least=1)
     output_width: int = flag(256, "D, the width of queries and keys", least=1)
-    min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
-    weight_decay: float = flag(0.1, "how fast every parameter decays", least=0)
-    # The rest are ours, and off by default. The small recipe below uses them.
-    max_crop: float = flag(1.0, "a view shows at most this share of the image", least=0, most=1)
-    view_size: int | None = flag(None, "pixels a side of a view (default: the image's)", least=1)
+    min_crop: float = flag(0.25, "a view covers at least this share of the image", least=0, most=1)
+    weight_decay: float = flag(0.1, "the weight decay of every parameter", least=0)
+    # The following options are ours. They are off by default, and --recipe small uses them.
+    max_crop: float = flag(1.0, "a view covers at most this share of the image", least=0, most=1)
+    view_size: int | None = flag(None, "a view's side in pixels (default: the image's)", least=1)
     linear_head: bool = flag(False, "give the projector and the predictor no hidden layers")
-    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
-
-
-SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
-    "muon": True,
-    "lr": 3e-3,
-    "weight_decay": 0.03,
-    "batch_size": 100,
-    "linear_head": True,
-    "output_width": 64,
-    "temperature": 0.1,
-    "momentum": 0.95,
-    "view_size": 16,
-    "min_crop": 0.4,
-    "max_crop": 0.8,
-}
+    muon: bool = flag(False, "train the blocks' matrices with the Muon optimiser, not AdamW")
 
 
 def contrastive_loss(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
@@ -142,6 +124,22 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     if cfg.muon:
         return common.muon(model, cfg.lr, cfg.weight_decay, decay_all=True)
     return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
+
+
+# --recipe small lays these over the defaults. They are our own settings, for a CPU.
+SMALL_RECIPE = common.SMALL_RECIPE | {
+    "muon": True,
+    "lr": 3e-3,
+    "weight_decay": 0.03,
+    "batch_size": 100,
+    "linear_head": True,
+    "output_width": 64,
+    "temperature": 0.1,
+    "momentum": 0.95,
+    "view_size": 16,
+    "min_crop": 0.4,
+    "max_crop": 0.8,
+}
 
 
 def main(cfg: Config) -> common.Trained:

@@ -40,12 +40,14 @@ def record(results: Path) -> Plan:
     for n, seed in product(sizes, plan.seeds("42 43 44")):
         run, how = folder(results, "frugal", n, seed), ["--protocol", "cifar10-barlow"]
         yield pretrain("frugal", n, seed, run, *flags, "--save-every", 100_000)
-        yield probe(results, cifar, final := run / "final.pt", *how)
+        mirror = ["--pool", "mirror"]  # CIFAR-10's classes do not depend on left and right
+        yield probe(results, cifar, final := run / "final.pt", *how, *mirror)
         if n == ("1000" if "1000" in sizes else sizes[0]):
-            yield probe(results, cifar, twin := run / "epoch_0000.pt", *how)
+            yield probe(results, cifar, twin := run / "epoch_0000.pt", *how, *mirror)
             yield probe(results, cifar, "patches", "--arch", "conv", "--seed", seed, *how)
             yield probe(results, cifar, twin, final, *how, "--pool", "mean", table="parts.csv")
-            yield probe(results, cifar, final, *how, "--pool", "grid", table="parts.csv")
+            for pool in ("pca", "grid"):
+                yield probe(results, cifar, final, *how, "--pool", pool, table="parts.csv")
 
 
 # A few hundred steps on `shapes` need a quicker teacher, and have time for one block only. Most

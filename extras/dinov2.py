@@ -18,6 +18,7 @@ no recipe for this scale, so the sizes and the schedule are dino.py's.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -29,55 +30,34 @@ from common import flag
 
 @dataclass
 class Config(common.Config):
-    """Added to the shared flags: 1000 epochs at batch 250, and warmup-stable-decay at lr 5e-4."""
+    """Beside the shared flags, which default to 1000 epochs, batch 250 and WSD at lr 5e-4."""
 
     prototypes: int = flag(1024, "K prototypes, shared by CLS tokens and patches", least=2)
     head_width: int = flag(512, "the width of the head's hidden layers", least=1)
     small_crops: int = flag(4, "how many crops only the student sees", least=0)
-    small_size: int | None = flag(None, "pixels a side of a small crop (default: half)", least=8)
+    small_size: int | None = flag(None, "a small crop's side (default: half an image)", least=8)
     blur: bool = flag(False, "blur the crops, as DINO does at 224 pixels")
-    min_crop: float = flag(0.25, "large crops show more than this share", least=0.05, most=1)
-    mask_ratio: tuple[float, float] = flag((0.1, 0.5), "the share that is masked", least=0, most=1)
+    min_crop: float = flag(0.25, "a large crop covers at least this share", least=0.05, most=1)
+    mask_ratio: tuple[float, float] = flag((0.1, 0.5), "mask this share of a crop", least=0, most=1)
     koleo_weight: float = flag(0.1, "the weight of the KoLeo term", least=0)
     student_temperature: float = flag(0.1, "divides the student's scores", least=1e-3)
-    teacher_temperature: float = flag(0.04, "lower sharpens the teacher's targets", least=1e-3)
-    centre_momentum: float = flag(0.9, "how slowly the centres move", least=0, most=1)
+    teacher_temperature: float = flag(0.04, "divides the teacher's scores", least=1e-3)
+    centre_momentum: float = flag(0.9, "the momentum of the centres", least=0, most=1)
     momentum: float | None = flag(
-        None,
-        "the teacher's momentum at the start (default: 0.992, lower in short runs)",
-        least=0,
-        most=1,
+        None, "the teacher's first momentum (default: 0.992; less in a short run)", least=0, most=1
     )
-    frozen_epochs: int = flag(1, "the prototypes do not train for this long", least=0)
-    drop_path: float = flag(0.1, "how often the student skips its last block", least=0, most=1)
+    frozen_epochs: int = flag(1, "keep the prototypes fixed for this many epochs", least=0)
+    drop_path: float = flag(0.1, "the student's rate of stochastic depth", least=0, most=1)
     layer_scale: float = flag(0.0, "where LayerScale starts, such as 1e-5; 0 for none", least=0)
-    weight_decay: float = flag(0.04, "how fast matrices decay at the start", least=0)
-    final_weight_decay: float = flag(0.4, "how fast matrices decay at the end", least=0)
-    clip: float = flag(3.0, "the gradient's largest norm, in encoder and head each", least=1e-6)
-    # The rest are ours, and off by default. The small recipe below uses them.
-    max_crop: float = flag(1.0, "a large crop shows at most this share", least=0, most=1)
-    view_size: int | None = flag(None, "pixels a side of a large crop (default: all)", least=1)
+    weight_decay: float = flag(0.04, "the weight decay at the start of the run", least=0)
+    final_weight_decay: float = flag(0.4, "the weight decay at the end of the run", least=0)
+    clip: float = flag(3.0, "clip the encoder's and the head's gradient to this", least=1e-6)
+    # The following options are ours. They are off by default, and --recipe small uses them.
+    max_crop: float = flag(1.0, "a large crop covers at most this share", least=0, most=1)
+    view_size: int | None = flag(None, "a large crop's side (default: the image's)", least=1)
     linear_head: bool = flag(False, "make the head one linear layer and a BatchNorm")
     sinkhorn: bool = flag(False, "balance the targets by Sinkhorn-Knopp, as its largest models do")
-    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
-
-
-SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
-    "muon": True,
-    "lr": 6e-3,
-    "batch_size": 100,
-    "linear_head": True,
-    "prototypes": 512,
-    "sinkhorn": True,
-    "teacher_temperature": 0.015,
-    "momentum": 0.8,
-    "drop_path": 0.0,
-    "final_weight_decay": 0.04,
-    "small_crops": 0,
-    "view_size": 16,
-    "min_crop": 0.3,
-    "max_crop": 0.7,
-}
+    muon: bool = flag(False, "train the blocks' matrices with the Muon optimiser, not AdamW")
 
 
 def cross_entropy(targets: Tensor, scores: Tensor, temperature: float) -> Tensor:
@@ -113,49 +93,14 @@ def sinkhorn(logits: Tensor, counts: Tensor) -> Tensor:
     return logits.exp()
 
 
-def block_masks(count: int, grid: int, ratio: tuple[float, float], device: torch.device) -> Tensor:
-    """(count, N) booleans. Half of the crops have a mask of rectangles, and the rest have none.
-
-    As in the official sampler, each of those has a quota from its own slice of `ratio`, and takes
-    random rectangles that fit within it. Ours makes 30 tries, so that no shape depends on chance.
-    """
-
-    def rand(*shape: int) -> Tensor:
-        return torch.rand(count, *shape, device=device)
-
-    place = rand().argsort()  # (count,), a shuffle. The crops in its first half get a mask
-    share = ratio[0] + (ratio[1] - ratio[0]) * (place + rand()) / (count // 2)
-    quota = (grid**2 * share).floor() * (place < count // 2)  # (count,), in patches
-    line = torch.arange(grid, device=device)
-    mask = torch.zeros(count, grid**2, dtype=torch.bool, device=device)
-    for size, stretch, position in zip(*(rand(30, n).unbind(1) for n in (1, 1, 2)), strict=True):
-        room = quota - mask.sum(dim=1)
-        # An area from 4 patches up to what is left, and an aspect log-uniform from 0.3 to 1 / 0.3.
-        area, aspect = 4 + (room[:, None] - 4) * size, 0.3 ** (2 * stretch - 1)
-        sides = torch.cat([area * aspect, area / aspect], dim=1).sqrt().round()  # (count, 2)
-        start = (position * (grid - sides + 1)).floor()[..., None]
-        rows, columns = ((line >= start) & (line < start + sides[..., None])).unbind(dim=1)
-        new = (rows[:, :, None] & columns[:, None, :]).flatten(1) & ~mask
-        fits = (new.sum(dim=1) <= room) & (sides < grid).all(dim=1)
-        mask = mask | (new & fits[:, None])
-    return mask
-
-
 class Head(nn.Module):
     """Tokens (..., D) -> scores (..., K): DINO's cosines, but here each prototype learns a gain."""
 
     def __init__(self, width: int, cfg: Config) -> None:
         super().__init__()
-        if cfg.linear_head:
-            self.mlp = nn.Sequential(nn.Linear(width, 256))
-        else:
-            self.mlp = nn.Sequential(
-                nn.Linear(width, cfg.head_width),
-                nn.GELU(),
-                nn.Linear(cfg.head_width, cfg.head_width),
-                nn.GELU(),
-                nn.Linear(cfg.head_width, 256),
-            )
+        widths = [width, 256] if cfg.linear_head else [width, cfg.head_width, cfg.head_width, 256]
+        layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.GELU())]
+        self.mlp = nn.Sequential(*layers[:-1])
         self.standardises = cfg.linear_head
         common.initialize(self.mlp)
         self.prototypes = nn.Linear(256, cfg.prototypes, bias=False)
@@ -218,7 +163,7 @@ class Model(nn.Module):
         size, small_size = cfg.view_size or cfg.image_size, cfg.small_size or cfg.image_size // 2
         large = [view(cfg.min_crop, cfg.max_crop, size, *p) for p in ((1, 0), (0.1, 0.2))]
         small = [view(0.05, cfg.min_crop, small_size, blur=0.5) for _ in range(cfg.small_crops)]
-        mask = block_masks(2 * len(images), self.grid, cfg.mask_ratio, images.device)
+        mask = common.block_masks(2 * len(images), self.grid, cfg.mask_ratio, images.device)
         return torch.stack(large), mask, *([torch.stack(small)] if small else [])
 
     def forward(self, large: Tensor, mask: Tensor, *small: Tensor) -> Tensor:
@@ -260,6 +205,25 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     if cfg.muon:
         return common.muon(model, cfg.lr, cfg.weight_decay)
     return torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
+
+
+# --recipe small lays these over the defaults. They are our own settings, for a CPU.
+SMALL_RECIPE = common.SMALL_RECIPE | {
+    "muon": True,
+    "lr": 6e-3,
+    "batch_size": 100,
+    "linear_head": True,
+    "prototypes": 512,
+    "sinkhorn": True,
+    "teacher_temperature": 0.015,
+    "momentum": 0.8,
+    "drop_path": 0.0,
+    "final_weight_decay": 0.04,
+    "small_crops": 0,
+    "view_size": 16,
+    "min_crop": 0.3,
+    "max_crop": 0.7,
+}
 
 
 def main(cfg: Config) -> common.Trained:

@@ -13,8 +13,8 @@ A small set can be learned by heart. So most images are first blended with anoth
 picture at every step, and the weights decay fast. The rest saves arithmetic. Four crops of 17
 tokens replace two views of 65, and batches of 50 give five times the updates. Muon makes a matrix's
 weak directions learn as fast as its strong ones. And the ViT starts out knowing that edges matter
-more than brightness. docs/course/7-curves.md has what each is worth. With --arch conv, this is the
-recipe of `run_all.sh record`: docs/record.md.
+more than brightness. With --arch conv, this is the recipe of `run_all.sh record`, which
+docs/record.md describes.
 
 The loss is InfoNCE, van den Oord et al. 2018, on the small crops of Caron et al. 2020, "SwAV".
 Blending: Zhang et al. 2018, "mixup: Beyond Empirical Risk Minimization".
@@ -38,33 +38,26 @@ from common import flag
 class Config(common.Config):
     """Added to the shared flags. All of these defaults are ours."""
 
-    batch_size: int = flag(50, "images per step", least=2)
+    batch_size: int = flag(50, "how many images each update sees", least=2)
     lr: float = flag(2e-3, "the learning rate at its peak, for both Muon and AdamW", least=0)
     warmup_steps: int | None = flag(100, "the learning rate rises for this many steps", least=0)
-    crops: int = flag(4, "V, the views of an image; seven cost what Barlow's two do", least=2)
-    crop_grid: int | None = flag(None, "patches a side of a view (default: half)", least=1)
-    min_crop: float = flag(0.08, "a view shows at least this share of the image", least=0, most=1)
-    max_crop: float = flag(0.4, "a view shows at most this share of the image", least=0, most=1)
+    crops: int = flag(4, "V, the number of views of each image", least=2)
+    crop_grid: int | None = flag(
+        None, "a view's side in patches (default: half the image's)", least=1
+    )
+    min_crop: float = flag(0.08, "a view covers at least this share of the image", least=0, most=1)
+    max_crop: float = flag(0.4, "a view covers at most this share of the image", least=0, most=1)
     temperature: float = flag(0.05, "divides the cosine similarities", least=1e-3)
-    weight_decay: float = flag(0.5, "how fast matrices decay; biases and gains do not", least=0)
-    clip: float = flag(1.0, "the gradient is scaled down to this norm; inf for never", least=1e-6)
-    muon: bool = flag(True, "train the blocks' matrices with Muon, and not with AdamW")
+    weight_decay: float = flag(0.5, "the weight decay; biases and gains have none", least=0)
+    clip: float = flag(1.0, "clip the gradient to this norm (inf turns clipping off)", least=1e-6)
+    muon: bool = flag(True, "train the blocks' matrices with the Muon optimiser, not AdamW")
     whiten: bool = flag(True, "start with a patch embedding that favours edges and colour")
     _: KW_ONLY
-    pool: str = flag("mean", "the feature: the patches' mean, or CLS", choices=("mean", "cls"))
+    pool: str = flag(
+        "mean", "use the patch mean or the CLS token as the feature", choices=("mean", "cls")
+    )
     mix: float = flag(0.7, "the share of images that are blended with another", least=0, most=1)
     mild: bool = flag(True, "change colours about half as much as barlow.py does")
-
-
-SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
-    "lr": 4e-3,
-    "crops": 3,
-    "min_crop": 0.25,
-    "max_crop": 0.7,
-    "mix": 0.3,
-    "temperature": 0.1,
-    "weight_decay": 0.05,
-}
 
 
 def prototype_loss(z: Tensor, temperature: float) -> Tensor:
@@ -129,6 +122,18 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     if cfg.muon:
         return common.muon(model, cfg.lr, cfg.weight_decay)
     return torch.optim.AdamW(common.decay_groups(model, cfg.weight_decay), cfg.lr, fused=True)
+
+
+# --recipe small lays these over the defaults. They are our own settings, for a CPU.
+SMALL_RECIPE = common.SMALL_RECIPE | {
+    "lr": 4e-3,
+    "crops": 3,
+    "min_crop": 0.25,
+    "max_crop": 0.7,
+    "mix": 0.3,
+    "temperature": 0.1,
+    "weight_decay": 0.05,
+}
 
 
 def main(cfg: Config) -> common.Trained:

@@ -33,34 +33,21 @@ class Config(common.Config):
     lr: float = flag(None, "the peak learning rate (default: 5e-4; ResNet 0.3)", least=0)
     temperature: float = flag(None, "divides the cosines (default: 0.2; ResNet 0.1)", least=1e-3)
     clip: float = flag(None, "the gradient's largest norm (default: 1; ResNet inf)", least=1e-6)
-    weight_decay: float = flag(1e-4, "how fast weights decay; in a ResNet, matrices only", least=0)
+    weight_decay: float = flag(1e-4, "the weight decay; a ResNet's biases have none", least=0)
     output_width: int = flag(128, "D, the width of z", least=1)
-    min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
+    min_crop: float = flag(0.25, "a view covers at least this share of the image", least=0, most=1)
     blur: bool = flag(False, "blur half of the views, as the paper does at 224 pixels")
-    # The rest are ours, and off by default. The small recipe below uses them.
-    max_crop: float = flag(1.0, "a view shows at most this share of the image", least=0, most=1)
-    view_size: int | None = flag(None, "pixels a side of a view (default: the image's)", least=1)
+    # The following options are ours. They are off by default, and --recipe small uses them.
+    max_crop: float = flag(1.0, "a view covers at most this share of the image", least=0, most=1)
+    view_size: int | None = flag(None, "a view's side in pixels (default: the image's)", least=1)
     linear_head: bool = flag(False, "make the projector one linear layer")
-    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
+    muon: bool = flag(False, "train the blocks' matrices with the Muon optimiser, not AdamW")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.arch == "resnet50":
             self.fill(lr=0.3, temperature=0.1, clip=math.inf)
         self.fill(lr=5e-4, temperature=0.2, clip=1.0)
-
-
-SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
-    "muon": True,
-    "lr": 6e-3,
-    "batch_size": 100,
-    "linear_head": True,
-    "output_width": 64,
-    "temperature": 0.1,
-    "view_size": 16,
-    "min_crop": 0.3,
-    "max_crop": 0.7,
-}
 
 
 def simclr_loss(z: Tensor, temperature: float) -> Tensor:
@@ -125,6 +112,20 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     if cfg.arch == "resnet50":
         return torch.optim.SGD(common.decay_groups(model, cfg.weight_decay), cfg.lr, momentum=0.9)
     return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
+
+
+# --recipe small lays these over the defaults. They are our own settings, for a CPU.
+SMALL_RECIPE = common.SMALL_RECIPE | {
+    "muon": True,
+    "lr": 6e-3,
+    "batch_size": 100,
+    "linear_head": True,
+    "output_width": 64,
+    "temperature": 0.1,
+    "view_size": 16,
+    "min_crop": 0.3,
+    "max_crop": 0.7,
+}
 
 
 def main(cfg: Config) -> common.Trained:

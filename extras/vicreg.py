@@ -36,37 +36,25 @@ class Config(common.Config):
     """Added to the shared flags. A ViT trains with AdamW, and a ResNet with LARS."""
 
     lr: float = flag(None, "the peak learning rate (default: 5e-4; ResNet 0.2)", least=0)
-    weight_decay: float = flag(None, "how fast weights decay (default: 1e-4; ResNet 1e-6)", least=0)
+    weight_decay: float = flag(None, "the weight decay (default: 1e-4; ResNet 1e-6)", least=0)
     clip: float = flag(None, "the gradient's largest norm (default: 1; ResNet inf)", least=1e-6)
     projector_width: int = flag(1024, "D, the width of the projector's three layers", least=1)
     invariance_weight: float = flag(25.0, "lambda, the weight of the invariance term", least=0)
     variance_weight: float = flag(25.0, "mu, the weight of the variance term", least=0)
     covariance_weight: float = flag(1.0, "nu, the weight of the covariance term", least=0)
-    min_crop: float = flag(0.25, "a view shows at least this share of the image", least=0, most=1)
+    min_crop: float = flag(0.25, "a view covers at least this share of the image", least=0, most=1)
     blur: bool = flag(False, "blur half of the views, as the paper does at 224 pixels")
-    # The rest are ours, and off by default. The small recipe below uses them.
-    max_crop: float = flag(1.0, "a view shows at most this share of the image", least=0, most=1)
-    view_size: int | None = flag(None, "pixels a side of a view (default: the image's)", least=1)
+    # The following options are ours. They are off by default, and --recipe small uses them.
+    max_crop: float = flag(1.0, "a view covers at most this share of the image", least=0, most=1)
+    view_size: int | None = flag(None, "a view's side in pixels (default: the image's)", least=1)
     linear_head: bool = flag(False, "make the projector one linear layer")
-    muon: bool = flag(False, "train the blocks' matrices with Muon, and not with AdamW")
+    muon: bool = flag(False, "train the blocks' matrices with the Muon optimiser, not AdamW")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.arch == "resnet50":
             self.fill(lr=0.2, weight_decay=1e-6, clip=math.inf)
         self.fill(lr=5e-4, weight_decay=1e-4, clip=1.0)
-
-
-SMALL_RECIPE = common.SMALL_RECIPE | {  # --recipe small: ours, for a CPU
-    "muon": True,
-    "lr": 6e-3,
-    "batch_size": 100,
-    "linear_head": True,
-    "projector_width": 64,
-    "view_size": 16,
-    "min_crop": 0.3,
-    "max_crop": 0.7,
-}
 
 
 def variance(z: Tensor) -> Tensor:
@@ -155,6 +143,19 @@ def optimizer(model: Model, cfg: Config) -> torch.optim.Optimizer:
     if cfg.arch == "resnet50":
         return Lars(model, cfg.lr, cfg.weight_decay)
     return torch.optim.AdamW(model.parameters(), cfg.lr, weight_decay=cfg.weight_decay, fused=True)
+
+
+# --recipe small lays these over the defaults. They are our own settings, for a CPU.
+SMALL_RECIPE = common.SMALL_RECIPE | {
+    "muon": True,
+    "lr": 6e-3,
+    "batch_size": 100,
+    "linear_head": True,
+    "projector_width": 64,
+    "view_size": 16,
+    "min_crop": 0.3,
+    "max_crop": 0.7,
+}
 
 
 def main(cfg: Config) -> common.Trained:

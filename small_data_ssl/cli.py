@@ -68,7 +68,7 @@ def parse(
     own, shared = map(parser.add_argument_group, ("this script's flags", "shared flags"))
     if recipe:
         parser.usage = "%(prog)s [flags]"
-        about_recipe = "start from the script's SMALL_RECIPE, for a CPU; typed flags win"
+        about_recipe = "use our small settings for a CPU; any flags that you type override them"
         own.add_argument("--recipe", choices=["small"], help=about_recipe)
     # A subclass that only overrides a default keeps the help and the limits of its parent.
     family: list[Any] = [parent for parent in reversed(config.__mro__) if is_dataclass(parent)]

@@ -112,7 +112,7 @@ class Keeper:
             encoder = networks.fitted(encoder, self.images, stepper.precision)
         saved = self.about | self.history.place(self.state.step)
         saved["rising"] = log.is_rising([*self.history.scores("knn").values()])
-        saved |= {"pool": encoder.pool, "encoder": encoder.state_dict()}
+        saved |= {"pool": encoder.pool, "encoder": encoder.state_dict(), "always_mirrors": False}
         saved["model"] = stepper.model.state_dict()
         if resumable:
             saved |= {"optimizer": stepper.opt.state_dict(), "scaler": stepper.scaler.state_dict()}

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import barlow
 import common
+import ijepa
 import moco
 import probe
 from small_data_ssl import checkpoints, machine, parallel
@@ -48,10 +49,11 @@ def graphs(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("method", METHODS)
-def test_the_compiled_path_gives_the_plain_losses(method, mode, data, graphs, monkeypatch):
+@pytest.mark.parametrize("case", [*METHODS, "extras.frugal --arch conv"])
+def test_the_compiled_path_gives_the_plain_losses(case, mode, data, graphs, monkeypatch):
     """Through warm-up, every ramp, a deficit, a resume, a rewind and a cooldown."""
-    flags = f"--device {DEVICE} --deficit 0:1 --lr 1e-4" + " --small-crops 1" * ("dino" in method)
+    method, _, flags = case.partition(" ")
+    flags += f" --device {DEVICE} --deficit 0:1 --lr 1e-4" + " --small-crops 1" * ("dino" in case)
 
     def run(out, mode, first_knn=99, before_update=None):
         with monkeypatch.context() as patch:
@@ -71,6 +73,27 @@ def test_the_compiled_path_gives_the_plain_losses(method, mode, data, graphs, mo
         assert values[0] == pytest.approx(values[1], rel=5e-3), column
     # The monitor's encoder, the views and the loss: once each, or once more for the new model.
     assert interrupted == [3] and len(graphs) <= 6 and len(set(graphs)) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+def test_the_compiled_path_serves_the_official_masks_of_every_length(
+    mode, data, graphs, monkeypatch
+):
+    lengths, views = set(), ijepa.Model.views
+
+    def measured(model, images):
+        drawn = views(model, images)
+        lengths.add(tuple(x.shape[-1] for x in drawn))
+        return drawn
+
+    monkeypatch.setattr(ijepa.Model, "views", measured)
+    flags = f"--device {DEVICE} --masks official --patch-size 4 --n 8 --eval-every 0 --lr 1e-4"
+    flags += " --schedule cosine --epochs 24 --predictor-depth 1"
+    runs = [train(data, x, f"{flags} --compile {x}", "ijepa") for x in ("off", mode)]
+    plain, fast = ([float(row["loss"]) for row in read_csv(x / "log.csv")[1:]] for x in runs)
+    assert fast == pytest.approx(plain, rel=5e-3)
+    assert len(lengths) > 5 and 1 <= len(graphs) <= 2
 
 
 @pytest.mark.slow

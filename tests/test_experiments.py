@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import json
 import os
 import shlex
 import shutil
@@ -11,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, drawn, read_csv, run_command, run_script, save, write_vtab
@@ -19,8 +21,10 @@ import common
 import fisher
 import plot
 import probe
-from experiments import __main__ as experiments
+from experiments import __main__ as experiments, forecast, runner
+from experiments.plan import Job
 from small_data_ssl import cli, data as datasets, scripts
+from small_data_ssl.tables import write_csv
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 
@@ -230,10 +234,11 @@ def test_record(settings):
     table = finish("record", settings).stdout
     rows, parts = (read_csv(f"my runs/record/{name}.csv") for name in ("probe", "parts"))
     assert [(r["method"], r["n"], r["pool"]) for r in rows + parts] == [
-        *[("frugal", "8", "pca")] * 2,
+        *[("frugal", "8", "mirror")] * 2,
         ("patches", "0", "mean"),
-        ("frugal", "16", "pca"),
+        ("frugal", "16", "mirror"),
         *[("frugal", "8", "mean")] * 2,
+        ("frugal", "8", "pca"),
         ("frugal", "8", "grid"),
     ]
     assert "frugal, untrained" in table and Path("my runs/record/curves.png").exists()
@@ -461,3 +466,50 @@ def test_own_never_reads_its_results_as_images_and_a_seed_can_be_added(planned, 
 def test_own_without_labels_gives_each_method_its_own_export(planned, data):
     jobs = planned("own", str(data / "train/class0"), METHODS="mae moco", FLAGS="--device cpu")
     assert len({job[1].export for job in jobs}) == len({job[2].out for job in jobs}) == 2
+
+
+def test_a_target_goes_on_after_an_interruption_before_its_second_table(settings):
+    def jobs():
+        variables = settings | {"SIZES": "250 1000"}
+        return run_all(variables, "jobs", "record").stdout.splitlines()
+
+    first, second = jobs()
+    Path("my runs/record/frugal_n250_seed1").mkdir()
+    Path("my runs/record/probe.csv").touch()
+    run_command(first.rpartition(" && ")[2])
+    assert jobs() == jobs() == [second]
+
+
+def test_resume_in_flags_reaches_only_the_runs_that_exist(settings):
+    Path("my runs/barlow_n8_seed1").mkdir(parents=True)
+    Path("my runs/barlow_n8_seed1/last.pt").touch()
+    jobs = run_all(settings | {"SEEDS": "1 2", "FLAGS": "--resume"}, "jobs", "overtraining").stdout
+    assert ["--resume" in job for job in jobs.splitlines()] == [True, False]
+
+
+def test_a_printed_job_of_ones_own_script_finds_common(settings):
+    Path("barlow.py").write_text("import os; print(os.environ['PYTHONPATH'])")
+    (job,) = run_all(settings, "jobs", "overtraining").stdout.splitlines()
+    bare = os.environ | {"PYTHONPATH": ""}
+    assert subprocess.check_output(["bash", "-c", job], text=True, env=bare).strip() == str(ROOT)
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
+def test_a_tables_images_are_part_of_a_job(suffix):
+    Path("set").mkdir()
+    Path(f"set/labels{suffix}").write_text('{"file": "1.png", "label": "a"}')
+    stamps = set()
+    for side in (4, 40):
+        save("set/1.png", np.random.randint(256, size=(side, side), dtype="u1"))
+        stamps.add(runner.stamp.__wrapped__(f"set/labels{suffix}"))
+    assert len(stamps) == 2
+
+
+def test_the_forecast_follows_the_first_steps():
+    config = {"steps": 600, "schedule": "cosine", "min_cooldown_steps": 500}
+    rows = [(0, 0), (10, 50), (30, 60)]  # the first ten steps include compiling
+    write_csv(Path("a/log.csv"), [{"step": s, "phase": "cosine", "seconds": t} for s, t in rows])
+    Path("a/run.json").write_text(json.dumps({"config": config}))
+    jobs = [Job(Path("a"), Path("x.py"), [["--steps", steps]]) for steps in ("600", "1800")]
+    assert (seconds := forecast.training_seconds(Path("a"))) == 300
+    assert "10 minutes" in forecast.for_the_rest([(jobs[0], seconds)], jobs, workers=2)

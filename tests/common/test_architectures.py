@@ -1,12 +1,13 @@
 """The convolutional encoders, ViT-B/16, LayerScale, and which methods take which."""
 
 import importlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import METHODS, assert_identical, read_csv, scrambled, train
+from helpers import METHODS, assert_identical, read_csv, save, scrambled, train
 
 import common
 import fisher
@@ -92,17 +93,21 @@ def test_every_method_that_needs_no_patches_trains_a_convnet_with_muon(method, d
     assert torch.equal(before["filters"], after["filters"])
 
 
-def test_a_convnets_features_are_a_half_whitened_pca_of_its_own_training_images():
+@pytest.mark.parametrize("pool", ["pca", "mirror"])
+def test_a_convnets_features_are_a_half_whitened_pca_of_its_own_training_images(pool):
     decomposition = pytest.importorskip("sklearn.decomposition")
-    pixels = torch.randint(256, (240, 3, 16, 16), dtype=torch.uint8)
+    pixels = torch.randint(256, (120 if pool == "pca" else 240, 3, 16, 16), dtype=torch.uint8)
     net = common.ConvNet(16)
     fitted = net.fitted(pixels, torch.autocast("cpu", enabled=False))
     assert net.pool == "mean" and not net.axes.any()  # the one that trains is left alone
-    ours = common.features(fitted, pixels)
-    torch.testing.assert_close(common.features(fitted, pixels, mirror=True), ours)
     fitted.pool = "grid"
+    grids = torch.stack([common.features(fitted, pixels, mirror=x) for x in (False, True)])
+    fitted.pool = pool
+    ours, flipped = (common.features(fitted, pixels, mirror=x) for x in (False, True))
+    assert torch.allclose(ours, flipped, atol=1e-5) == (pool == "mirror")
+    ours = torch.cat([ours, flipped]) if pool == "pca" else ours
     pca = decomposition.PCA(192, svd_solver="full")
-    theirs = pca.fit_transform(common.features(fitted, pixels).double())
+    theirs = pca.fit_transform((grids.flatten(0, 1) if pool == "pca" else grids.mean(0)).double())
     theirs /= pca.explained_variance_**0.25
     theirs *= 0.3 / theirs.std()
     np.testing.assert_allclose(ours @ ours.T, theirs @ theirs.T, atol=0.01)
@@ -126,3 +131,21 @@ def test_a_convnet_resumes_and_every_evaluator_reads_it(data):
     start = torch.load(train(data, "next", f"{CONV} --init run/final.pt") / "epoch_0000.pt")
     name = "blocks.2.0.weight"
     assert torch.equal(start["encoder"][name], torch.load(run / "final.pt")["encoder"][name])
+
+
+def test_convs_default_feature_tells_left_from_right_and_a_stored_one_is_as_it_was():
+    for i in range(80):
+        pixels = np.random.RandomState(i).randint(60, size=(16, 16), dtype="u1")
+        pixels[4 + i % 7 : 8 + i % 7, :6] += 150
+        split, side = ("train", "test")[i < 30], ("left", "right")[i % 2]
+        save(f"set/{split}/{side}/{i}.png", np.fliplr(pixels).copy() if i % 2 else pixels)
+    run = train(Path("set"), flags=f"{CONV} --eval-every 0")
+    saved = torch.load(run / "final.pt")
+    del saved["always_mirrors"]
+    for part, prefix in ((saved["encoder"], ""), (saved["model"], "encoder.")):
+        part[f"{prefix}axes"] = part.pop(f"{prefix}mirror_axes")
+    torch.save(saved, "stored.pt")
+    probe.main("run/final.pt stored.pt --data set".split())
+    probe.main("run/final.pt --data set --pool mirror".split())
+    default, stored, mirror = (float(row["last"]) for row in read_csv("runs/probe.csv"))
+    assert default == 100 and stored == mirror < 80

@@ -5,8 +5,10 @@ from collections import Counter
 
 import pytest
 import torch
+from helpers import ROOT, read_csv
 
 import common
+from small_data_ssl import advice
 
 
 def brute_force(reference, labels, query, k):
@@ -59,3 +61,18 @@ def test_features_in_half_precision_are_close_and_come_back_in_fp32(precision):
     half, full = common.features(encoder, pixels, precision), common.features(encoder, pixels)
     torch.testing.assert_close(half, full, atol=0.06, rtol=0)
     assert not torch.equal(half, full)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("results/h100/*/log.csv")), ids=lambda p: p.parent.name
+)
+def test_a_healthy_full_size_run_gets_no_warning_of_a_collapse(path):
+    rows = [row for row in read_csv(path) if row["effective_rank"]]
+    log = [{"step": int(x["step"]), "effective_rank": float(x["effective_rank"])} for x in rows]
+    assert not any(advice.collapse(log[: i + 1], 192) for i in range(len(log)))
+
+
+@pytest.mark.parametrize("ranks", [[6, 3, 1.2], [6, 60, 8], [3, 3, 3]])
+def test_a_collapse_is_named_with_something_to_try(ranks):
+    log = [{"step": 1000 * i, "effective_rank": rank} for i, rank in enumerate(ranks)]
+    assert "--lr" in advice.collapse(log, 192)

@@ -17,7 +17,7 @@ from PIL import Image
 
 import common
 import probe
-from small_data_ssl import augment, images as store, run_folder, scores
+from small_data_ssl import augment, disk, images as store, scores
 from small_data_ssl.cli import InputError
 from small_data_ssl.own import holdout
 
@@ -189,7 +189,7 @@ def test_jobs_side_by_side_share_a_cache_and_a_table(processes, tmp_path, data):
 
 
 def hold(folder):
-    with run_folder.sole_writer(folder / "run"):
+    with disk.locked(folder / "run/last.pt"):
         (folder / "held").touch()
         time.sleep(2.5)
         (folder / "held").write_text("untouched" * (not (folder / "run/log.csv").exists()))

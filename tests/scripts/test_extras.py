@@ -161,7 +161,7 @@ def test_the_student_never_sees_a_masked_patch_but_keeps_its_token():
 
 
 def test_half_of_the_crops_are_masked_in_blocks_up_to_their_quota():
-    mask = dinov2.block_masks(1000, 8, (0.1, 0.5), torch.device("cpu"))
+    mask = dinov2.common.block_masks(1000, 8, (0.1, 0.5), torch.device("cpu"))
     counts = mask.sum(dim=1).sort().values
     quotas = (64 * torch.linspace(0.1, 0.5, 501)[1:]).floor()
     assert not counts[:500].any() and counts[500] >= 4 and (counts[500:] <= quotas).all()

@@ -133,8 +133,8 @@ def test_diagnostics_equal_their_definitions():
 
 
 def sampler(**settings):
-    kind = ijepa.OfficialMasks if settings.get("masks") == "official" else ijepa.EvenMasks
-    return kind(ijepa.Config(**settings), 8)
+    masks = ijepa.mask_sampler(ijepa.Config(**settings), 8)
+    return lambda batch: masks(batch, torch.device("cpu"))
 
 
 def shape(indices):
