@@ -196,7 +196,7 @@ def test_a_users_run_json_is_not_replaced(data):
 
 
 def test_training_does_not_wait_for_best_pt_to_be_written(data, monkeypatch):
-    """The disk stalls until the last step, and still the run ends with every file as it should be."""
+    """The disk stalls until the last step, and still every file ends as it should."""
     flags, scores = "--image-size 8 --save-every 0", {"knn": [0, 1, 2, 3, 4, 0]}
     with monkeypatch.context() as patch:
         steer(patch, **scores)
