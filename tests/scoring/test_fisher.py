@@ -15,7 +15,7 @@ import barlow
 import common
 import fisher
 import mae
-from small_data_ssl import closure, images as store, scripts
+from small_data_ssl import images as store, scripts
 from small_data_ssl.cli import InputError
 
 
@@ -105,6 +105,8 @@ def test_recomputing_blocks_changes_no_number():
 
 # Closure
 
+RULE = fisher.Config(())
+
 
 def hump(epochs):
     """Peaks at epoch 100, falls in a line until 400, and is flat from there."""
@@ -117,7 +119,7 @@ def test_closure_is_found_at_the_knee(every, noise):
     for seed in range(10):
         values = 1e6 * hump(epochs) * np.random.RandomState(seed).lognormal(0, noise, len(epochs))
         values[0] = 1e9  # an untrained network's
-        peak, closed = closure.describe(epochs, values, closure.Rule())[:2]
+        peak, closed = fisher.describe(epochs, values, RULE)[:2]
         assert 50 <= peak <= 200 and 380 <= closed <= 500
 
 
@@ -136,7 +138,7 @@ def test_closure_is_found_at_the_knee(every, noise):
 def test_other_curves_do_not_close(curve, every):
     epochs = np.arange(0, 1001, every)
     noise = np.random.RandomState(0).lognormal(0, 0.02, len(epochs))
-    assert closure.describe(epochs, curve(epochs) * noise, closure.Rule())[1] is None
+    assert fisher.describe(epochs, curve(epochs) * noise, RULE)[1] is None
 
 
 READINGS = [(1, 0.3), (1, 0.05), (10, 0.1), (25, 0.05), (50, 0.03)]  # every so many epochs, noise
@@ -147,7 +149,7 @@ def made(curve, every, noise):
     epochs = np.arange(0, 1001, every)
     for seed in range(6):
         values = curve(epochs) * np.random.RandomState(seed).lognormal(0, noise, len(epochs))
-        yield closure.describe(epochs, values, closure.Rule())
+        yield fisher.describe(epochs, values, RULE)
 
 
 @pytest.mark.parametrize(("every", "noise"), READINGS)
@@ -176,20 +178,36 @@ def test_a_trace_with_no_hump_only_falls(start_up, every, noise):
 
 @pytest.mark.parametrize(("every", "noise"), READINGS)
 def test_noise_alone_has_no_shape(every, noise):
-    assert set(made(np.ones_like, every, noise)) == {closure.Shape(None, None, False)}
+    assert set(made(np.ones_like, every, noise)) == {fisher.Shape(None, None, False)}
 
 
-def test_one_high_reading_is_not_its_own_closure():
-    values = [5.5, 6.6, 6.4, 7.7, 10.6, 20.5, 9.8, 15.3, 12.2, 11.3, 11.4, 10.7]
-    peak, closed = closure.describe(range(2, 25, 2), values, closure.Rule())[:2]
-    assert peak == 12 and (closed is None or closed > 16)
+@pytest.mark.parametrize(("every", "noise"), READINGS)
+@pytest.mark.parametrize("place", [600, 1000])
+def test_a_lone_spike_is_no_peak(place, every, noise):
+    def curve(t):
+        return (1 + 5 * np.exp(-t / 100)) * np.where(t == place, 1000, 1)
+
+    for peak, level, only_falls in made(curve, every, noise):
+        assert peak is None and only_falls and 200 <= level <= 520
+
+
+def test_a_small_spike_in_a_smooth_trace_is_no_peak():
+    values = [9, 4, 2, 1.2, 1, 1, 1, 1.3, 1, 1, 1, 1]
+    assert fisher.describe(range(1, 13), values, RULE) == (None, 5, True)
+
+
+def test_a_measured_spike_is_no_peak_but_two_high_points_are():
+    values = [1279, 468, 357, 258, 191, 685, 214, 186, 175, 165]  # Barlow Twins on EuroSAT
+    assert fisher.describe(range(1, 11), values, RULE).peak is None
+    values[6] = 650
+    assert fisher.describe(range(1, 16), values + [160] * 5, RULE).peak == 6
 
 
 def test_a_pause_shorter_than_p_readings_is_no_closure():
     values = [5, 10, 10, 8, 6, 6, 6, 6, 4, 2, 2, 2, 2, 2, 2]
-    assert closure.describe(range(1, 16), values, closure.Rule(patience=3))[1] == 11
-    assert closure.describe(range(1, 16), values, closure.Rule(patience=2))[1] == 6
-    assert closure.describe([0, 1, 2], [3, 2, 1], closure.Rule())[:2] == (None, None)
+    assert fisher.describe(range(1, 16), values, fisher.Config((), patience=3))[1] == 11
+    assert fisher.describe(range(1, 16), values, fisher.Config((), patience=2))[1] == 6
+    assert fisher.describe([0, 1, 2], [3, 2, 1], RULE)[:2] == (None, None)
 
 
 # The command
@@ -234,16 +252,19 @@ def test_the_log_selects_the_first_snapshot_from_closure_on(finished, capsys):
     run.mkdir()
     saved = torch.load(finished("barlow") / "epoch_0002.pt")
     for epoch in (300, 600, 900):
-        torch.save(saved | {"epoch": epoch}, run / f"epoch_{epoch:04d}.pt")
+        torch.save(saved | {"epoch": epoch, "step": 2 * epoch}, run / f"epoch_{epoch:04d}.pt")
 
-    def look(curve):
-        rows = [f"{epoch},stable,{curve(epoch) ** 0.5}" for epoch in range(1, 1001)]
-        lines = ["epoch,phase,grad_norm", "0,warmup,", *rows, "500,cooldown,99"]
-        (run / "log.csv").write_text("\n".join(lines))
+    def look(curve, rank=lambda epoch: 9):
+        rows = [f"{2 * e},{e},stable,{curve(e) ** 0.5},{rank(e)}" for e in range(1, 1001)]
+        lines = ["step,epoch,phase,grad_norm,effective_rank", "0,0,warmup,,5", *rows]
+        (run / "log.csv").write_text("\n".join([*lines, "1000,500,cooldown,99,"]))
         fisher.main(["run", "--estimator", "log"])
         return capsys.readouterr().out
 
-    said = look(hump)
+    for rank in (lambda epoch: 1.1, lambda epoch: 90 if epoch < 700 else 8):
+        said = look(hump, rank)
+        assert "collapsed" in said and "use:" not in said and not (run / "selected.txt").exists()
+    said = look(hump, lambda epoch: 1.1 if epoch < 50 else 9)  # an early dip is no collapse
     assert "peak: epoch 1" in said and "closure: epoch 4" in said and "epoch_0600.pt" in said
     assert (run / "selected.txt").read_text() == "epoch_0600.pt"
     said = look(lambda epoch: 1 + 50 * math.exp(-epoch / 30))
@@ -258,6 +279,28 @@ def test_the_log_selects_the_first_snapshot_from_closure_on(finished, capsys):
     assert "has not closed" in look(lambda epoch: epoch) and (run / "selected.txt").exists()
     (run / "fisher.csv").unlink()
     assert "withdrawn" in look(lambda epoch: epoch) and not (run / "selected.txt").exists()
+
+
+def test_snapshots_of_one_epoch_are_told_apart_by_their_steps(data):
+    train(data, flags="--batch-size 4 --epochs 1 --schedule cosine --save-steps 1")
+    fisher.main(["run", "--batches", "2"])
+    rows = read_csv("run/fisher.csv")
+    assert [row["epoch"] for row in rows] == [*"01111"]
+    assert [row["step"] for row in rows] == [*"01234"] and len({r["trace"] for r in rows}) == 5
+
+
+def test_a_collapse_is_seen_in_the_weights_of_a_run_with_no_monitor(data, capsys):
+    run = train(data, flags="--schedule cosine --epochs 4 --save-every 1 --eval-every 0")
+    command = "run --batches 2 --drop 0 --tolerance inf --patience 1".split()
+    fisher.main(command)
+    assert "use:" in capsys.readouterr().out and (run / "selected.txt").exists()
+    saved = torch.load(run / "epoch_0004.pt")
+    saved["model"]["encoder.norm.weight"][1:] = 0  # only one feature still varies
+    torch.save(saved, run / "epoch_0004.pt")
+    fisher.main(command)
+    said = capsys.readouterr().out
+    assert "collapsed" in said and "use:" not in said and not (run / "selected.txt").exists()
+    assert float(read_csv(run / "fisher.csv")[-1]["effective_rank"]) == 1
 
 
 @pytest.mark.parametrize(
