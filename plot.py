@@ -2,6 +2,7 @@
 
     python plot.py curves results/laptop/probe.csv --series moco:MoCo mae:MAE --out curves.pdf
     python plot.py log runs/barlow_n4000_seed43
+    python plot.py checkpoints results/h100/*_seed* results/h100/*/probe_cifar.csv
     python plot.py neighbours results/laptop/weights/moco.pt --data my_photos
 
 A line is the mean over seeds, and its band runs from the lowest seed to the highest. Hollow
@@ -11,6 +12,7 @@ A probe's score is that of its last epoch, but for its best beside a paper's, wh
 
 import sys
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +25,8 @@ import common
 from small_data_ssl import augment, baselines, checkpoints, cli, networks, scripts
 from small_data_ssl.cli import InputError, flag, note, positional
 from small_data_ssl.disk import atomic
-from small_data_ssl.figures import charts, curves, thesis
-from small_data_ssl.figures.results import Results
+from small_data_ssl.figures import charts, curves, selection, thesis
+from small_data_ssl.figures.results import Point, Results
 from small_data_ssl.figures.verdict import verdict
 from small_data_ssl.images import Images, Reading
 from small_data_ssl.own import sources
@@ -209,6 +211,9 @@ class Config:
     size: tuple[float, float] | None = flag(
         None, "width and height, in inches", least=1, most=50, metavar=("WIDTH", "HEIGHT")
     )
+    task: str = flag("", "draw only this task's scores, such as cifar10")
+    protocol: str = flag("", "draw only this protocol's scores, as the table names it")
+    title: str = flag("", "the title of the figure's one panel, or else of the whole figure")
     series: tuple[str, ...] = flag((), "draw only these, and name them: moco:MoCo 'mae:Our MAE'")
     difference: tuple[str, str] | None = flag(
         None, "draw A minus B, paired by seed", metavar=("A", "B")
@@ -279,8 +284,29 @@ def defaults(results: Results, name: str, script: Path | None) -> dict[str, str]
     return found
 
 
+def compared(cfg: Config, results: Results, points: list[Point]) -> list[Point]:
+    """The series that were asked for, or the difference of two."""
+    points = thesis.choose(points, cfg.difference or cfg.series)
+    chosen = [*dict.fromkeys(p.series for p in points if not p.series.kind)]
+    if not cfg.difference:
+        reasons = (thesis.why_apart(points, a, b, paired=False) for a, b in combinations(chosen, 2))
+        results.remarks.update(filter(None, reasons))
+        return points
+    if len(chosen) != 2:
+        raise InputError("--difference needs two different series")
+    a, b = chosen
+    if reason := thesis.why_apart(points, a, b, paired=True):
+        raise InputError(reason)
+    sources = [results.varies({"method": s.method}, "method", "source") - {""} for s in (a, b)]
+    if all(sources) and sources[0].isdisjoint(sources[1]):
+        why = "so one seed does not give both the same images"
+        results.remarks.add(f"{a.label} and {b.label} drew from different sets of images, {why}")
+    return [*curves.differences(points, a, b)]
+
+
 def chart(cfg: Config) -> Any:
-    results = Results([*cfg.inputs], cfg.score or "last")
+    results = Results([*cfg.inputs], cfg.score or "last", cfg.task, cfg.protocol)
+    summary = selection.table(results) if cfg.figure == "checkpoints" else None
     if cfg.figure == "confusions":
         return charts.draw_confusions(results.rows + results.baselines)
     if cfg.figure == "sweep":
@@ -296,22 +322,33 @@ def chart(cfg: Config) -> Any:
         pairs = zip(points, curves.FIGURES[cfg.figure][0](results), strict=True)
         points = [best if last.panel in marked else last for last, best in pairs]
         points += charts.published_points(cfg.figure, points)
-    if cfg.difference:
-        points = thesis.choose(points, cfg.difference)
-        a, b = (point.series._replace(kind="") for point in (points[0], points[-1]))
-        if a == b or not (points := [*curves.differences(points, a, b)]):
-            raise InputError(f"{a.label} and {b.label} are no two series that share a seed")
-    elif cfg.series:
-        points = thesis.choose(points, cfg.series)
+    if cfg.difference or cfg.series:
+        points = compared(cfg, results, points)
+    if is_alone := len({point.panel for point in points}) == 1:
+        points = [p._replace(panel=p.panel._replace(name=cfg.title)) for p in points]
     panels = charts.group(points)
+    if len({panel._replace(test="") for panel in panels}) < len(panels):
+        results.remarks.add("scores on different test images cannot be compared, so they are apart")
+    for remark in sorted(results.remarks):
+        note(remark)
     if cfg.table:
-        with atomic(cfg.table) as partial:
-            partial.write_text("\n".join(thesis.FORMATS[cfg.table.suffix](panels)), "utf-8")
-    if cfg.figure == "verdict":
+        thesis.write(cfg.table, [summary] if summary else thesis.tables(panels))
+    if summary:
+        print(selection.as_text(*summary))
+    elif cfg.figure == "verdict":
         print(verdict(results))
     else:
         charts.print_table(panels)
-    return charts.draw(panels, cfg.size)
+    return charts.draw(panels, cfg.size, "" if is_alone else cfg.title)
+
+
+def is_a_figure(path: Path) -> bool:
+    """Matplotlib names itself at the start of a PNG or an SVG, and opens a PDF in its own way."""
+    with open(path, "rb") as file:
+        start = file.read(1500)
+    if start.startswith(b"%PDF"):
+        return b"\n%\xac\xdc \xab\xba\n" in start[:20]
+    return not start or b"Matplotlib" in start
 
 
 def main(argv: list[str] | None = None) -> Any:
@@ -320,11 +357,15 @@ def main(argv: list[str] | None = None) -> Any:
     out = cfg.out or Path("runs", f"{cfg.figure}.png")
     if out.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise InputError(f"--out must end in .png, .pdf or .svg, which {out} does not")
+    if out.is_file() and not is_a_figure(out):
+        raise InputError(f"{out} is no figure of plot.py's; choose another --out, or delete it")
     if cfg.table and cfg.table.suffix not in thesis.FORMATS:
         raise InputError(f"--table must end in .md or .tex, which {cfg.table} does not")
     if len(cfg.by) not in ((1, 2) if cfg.figure == "sweep" else (0,)):
         raise InputError("sweep needs --by with one flag or two, and no other figure takes it")
     figure = picture(cfg) if cfg.figure in PICTURES else chart(cfg)
+    if cfg.title and cfg.figure in (*PICTURES, "confusions"):
+        charts.as_typed(figure.suptitle(cfg.title))
     figure.set_size_inches(cfg.size or figure.get_size_inches())
     embedded = cli.extra("matplotlib", "plot.py").rc_context({"pdf.fonttype": 42})  # TrueType
     with atomic(out) as partial, embedded:

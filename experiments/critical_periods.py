@@ -52,12 +52,15 @@ def both_domains(results: Path, file: Path, *flags: object) -> Iterator[Command]
 def fisher(results: Path) -> Plan:
     """Figures 2, 4, 5, 7 and 9 to 11."""
     yield Figure("transfer", results / "transfer.png")
+    yield Figure("checkpoints", results / "checkpoints.png", is_summary=True)
     protocol = ["--protocol", variable("PROTOCOL", "finetune")]
+    by_step = any(word.startswith("--save-steps") for word in plan.words("FLAGS"))
     for point in systems():
         yield (job := cosine(results, point))
         yield plan.fisher(job.run, "--estimator", "log")
         yield plan.fisher(job.run)
-        yield from both_domains(results, job.run / "epoch_*.pt", *protocol)
+        snapshots = job.run / ("step_*.pt" if by_step else "epoch_*.pt")
+        yield from both_domains(results, snapshots, job.run / "final.pt", *protocol)
 
 
 def deficits(results: Path) -> Plan:

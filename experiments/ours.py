@@ -125,9 +125,30 @@ def course(results: Path) -> Plan:
             for picture in PICTURES.get(method, "views").split():
                 yield Figure(picture, images / f"{method}_{picture}.png", "", (good / "final.pt",))
     if (stored := ROOT / "results").exists():  # an installed copy has no measured results
-        study, best = stored / "critical-periods", stored / "record/probe.csv"
-        yield Figure("curves", images / "curves.png", CURVES, (stored / "laptop/probe.csv",))
-        yield Figure("record", images / "record.png", "--score last", (best,))
-        yield Figure("peaks", images / "peaks.png", "", (*sorted(stored.glob("frugal/n*_seed*")),))
-        inputs = study / "probe.csv", *sorted(study.glob("*_seed*"))
-        yield Figure("periods", images / "periods.png", "", inputs)
+        yield from stored_figures(stored, images)
+
+
+FIVE = "'barlow:Barlow Twins' moco:MoCo dino:DINO mae:MAE ijepa:I-JEPA"
+THREE = "'barlow:Barlow Twins' moco:MoCo mae:MAE"
+
+
+def stored_figures(stored: Path, images: Path) -> Plan:
+    """The figures of the README and the manual, from the tables under results/."""
+    flags = f"{CURVES} --task cifar10 --series {FIVE} frugal:Frugal 'pixels:raw pixels' patches"
+    flags += " --size 5.6 4.8 --title 'A small ViT on a CPU: CIFAR-10 linear probe, three seeds'"
+    yield Figure("curves", images / "curves.png", flags, (stored / "laptop/probe.csv",))
+    flags = "--score last --series 'frugal:our convolutional encoder' patches"
+    flags += " --title 'CIFAR-10 linear probe, three seeds'"
+    yield Figure("record", images / "record.png", flags, (stored / "record/probe.csv",))
+    yield Figure("peaks", images / "peaks.png", "", (*sorted(stored.glob("frugal/n*_seed*")),))
+
+    runs = sorted(stored.glob("h100/*_seed*"))
+    flags = f"--task cifar10 --series {FIVE} --size 5.6 4.8"
+    flags += " --title 'ViT-Tiny on a GPU: CIFAR-10 linear probe, one seed'"
+    inputs = *runs, *(run / "probe_cifar.csv" for run in runs)
+    yield Figure("checkpoints", images / "transfer.png", flags, inputs)
+    runs = [stored / f"h100/{method}_n4000_seed43" for method in ("barlow", "moco", "mae")]
+    inputs = *runs, *(run / name for run in runs for name in ("probe_cifar.csv", "probe.csv"))
+    flags = f"--series {THREE} --protocol linear-10k+standardized"
+    yield Figure("checkpoints", images / "checkpoints.png", flags, inputs)
+    yield Figure("fisher", images / "traces.png", f"{CURVES} --series {THREE}", (*runs,))

@@ -34,6 +34,7 @@ class Figure(NamedTuple):
     out: Path
     flags: str = ""
     inputs: tuple[Path, ...] = ()  # by default, the table and the runs so far
+    is_summary: bool = False  # the target prints this figure's table, and no other
 
 
 # A command belongs to the job before it, and a string is a remark for the end.

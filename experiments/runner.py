@@ -153,9 +153,15 @@ class Runner:
                 return note(f"at the speed of the first steps, pretraining will take {wait}")
 
     def draw(self, figure: Figure, **streams: Any) -> bool:
+        # The table keeps the scores of earlier calls, so the figure keeps their runs too.
+        folders = sorted(path.parent for path in self.jobs[0].run.parent.glob("*/run.json"))
+        earlier = (
+            f for f in folders if any(self.results.glob(f"jobs/{glob.escape(f.name)}.*.done"))
+        )
         runs = [job.run for job in self.jobs if (job.run / "run.json").exists()]
-        inputs = figure.inputs or [*self.results.glob("probe.csv"), *runs]
-        command = tool("plot.py", figure.name, *inputs, "--out", figure.out, *figure.flags.split())
+        inputs = figure.inputs or [*self.results.glob("probe.csv"), *runs, *earlier]
+        flags = shlex.split(figure.flags)
+        command = tool("plot.py", figure.name, *inputs, "--out", figure.out, *flags)
         with self.drawing:
             return self.call(command, **streams)
 
@@ -173,9 +179,11 @@ class Runner:
                 note(f"failed: {job.run.name}")
             advice = "set OUT to another, or put the flag it names in FLAGS"
             raise InputError(f"the same command tries those again. For a refused folder, {advice}")
+        printed = [f for f in self.figures if f.is_summary]
+        printed = printed or [f for f in self.figures if not f.inputs]
         with open(self.results / "table.txt", "wb") as table:
             drawn = [  # the main one comes last
-                self.draw(figure, stdout=subprocess.DEVNULL if figure.inputs else table)
+                self.draw(figure, stdout=table if figure in printed else subprocess.DEVNULL)
                 for figure in reversed(self.figures)
             ]
         sys.stdout.buffer.write(Path(table.name).read_bytes())

@@ -36,7 +36,8 @@ def run_python(name, words):
     stem = Path(name).stem
     path = Path(name) if Path(name).exists() else ROOT / name
     if stem in TOY_FLAGS:
-        words = [str(ROOT / w) if w.startswith("results/") else w for w in words]
+        found = (sorted(ROOT.glob(w)) if w.startswith("results/") else [] for w in words)
+        words = [str(x) for w, paths in zip(words, found, strict=True) for x in paths or [w]]
         return run_script(path, [*words, *TOY_FLAGS[stem].split()])
     cfg = common.parse(scripts.load(path).Config, words)  # the folder is the real one's
     out = run_folder.path_of(cfg, stem)

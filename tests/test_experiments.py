@@ -4,6 +4,7 @@ import ast
 import functools
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -124,7 +125,7 @@ def experiment(target, settings, **changes):
     inputs = map(str, [*table, *sorted(Path("my runs").glob("*_seed?"))])
     lines = drawn(plot.main([target, *inputs]))
     assert (out / f"{target}.png").exists()
-    for title, panel in lines.items():
+    for title, panel in lines.items() if target != "fisher" else ():  # it prints another table
         assert title in done.stdout
         assert all(
             f"{y:.4g}" in done.stdout
@@ -186,6 +187,20 @@ def test_fisher(settings):
     for task in ("cifar10", "eurosat"):
         expected = {e: score(rows, RUN, "last", task=task, epoch=str(e)) for e in range(5)}
         assert lines[f"{task}, finetune+epochs=2"]["simclr"] == expected
+
+
+def test_fisher_covers_several_sizes_by_steps_and_keeps_an_earlier_call(settings):
+    settings |= CRITICAL | {"FLAGS": f"{TOY} --steps 4 --save-steps 1 --eval-every 0"}
+    for size in ("8", "16"):
+        said = finish("fisher", settings | {"SIZES": size}).stdout
+    rows = read_csv("my runs/fisher/probe.csv")
+    assert len(said.splitlines()) == 3 + 2 * 2  # two runs, on two tasks
+    for run in (RUN, "simclr-cosine_n16_seed1"):
+        name = Path("my runs", run, "selected.txt").read_text()
+        (row,) = (
+            r for r in rows if r["checkpoint"].endswith(f"{run}/{name}") and r["task"] == "eurosat"
+        )
+        assert re.search(rf"{run} +eurosat +{row['last']} \(step {row['step']}\)", said)
 
 
 def finish(target, settings):

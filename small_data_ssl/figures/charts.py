@@ -1,5 +1,6 @@
 """A figure's points -> panels of curves, printed as a table and drawn. Labels are made here."""
 
+import copy
 import json
 import math
 import re
@@ -17,6 +18,7 @@ from small_data_ssl.figures.results import (
     ANCHOR,
     AT_RIGHT,
     CLOSURE,
+    COOLED,
     INITIAL,
     LEVEL,
     PAST,
@@ -34,7 +36,7 @@ from small_data_ssl.tables import Row
 
 Curve = dict[Any, list[Any]]  # x -> each seed's Point
 Panels = dict[Panel, dict[Series, Curve]]
-BOUND = "a lower bound: its kNN was still rising"
+BOUND = "lower bound: kNN still rising"
 COLOURS = {"barlow": "C0", "moco": "C1", "dino": "C2", "mae": "C3", "ijepa": "C4", "frugal": "C5"}
 COLOURS |= {"simclr": "C6", "vicreg": "C8", "dinov2": "C9", "random": "grey", "pixels": "black"}
 COLOURS |= {"colour": "goldenrod", "patches": "teal"}
@@ -54,7 +56,7 @@ def published_points(figure: str, points: list[Point]) -> list[Point]:
         is_yardstick = method == "random" or figure in ("peaks", "record")  # for every method
         series = Series(method, "".join(f" {flag}" for flag in flags), PUBLISHED)
         for panel in {panel for panel, ours in alike if ours == method or is_yardstick}:
-            if (panel.subject, panel.protocol) == (subject, protocol):
+            if (panel.subject, panel.protocol) == (subject, protocol) and panel.x_label != "step":
                 curves.append((panel, series, curve))
     for (subject, name), curve in published.APART.get(figure, {}).items():
         labels = {"fisher": ("", "epoch"), "periods": ("epoch", "%")}
@@ -69,7 +71,7 @@ def title(panel: Panel, panels: Panels) -> str:
     which = f"test set {twins.index(panel) + 1}" if len(twins) > 1 else ""
     partial = r"\b(?:mean_)?([a-z]+)_partial_(\d+)_of_(\d+)"  # as in mean_natural_partial_1_of_7
     subject = re.sub(partial, r"\1 (\2 of \3 tasks)", panel.subject)
-    return ", ".join(filter(None, (subject, panel.protocol, which)))
+    return panel.name or ", ".join(filter(None, (subject, panel.protocol, which)))
 
 
 def group(points: list[Point]) -> Panels:
@@ -146,9 +148,10 @@ def draw_series(
         axes.axhline(mean[0], linestyle=":" if series.kind == PUBLISHED else "--", **style)
         axes.axhspan(low[0], high[0], color=colour, alpha=0.15, linewidth=0)
     elif series.kind == PUBLISHED:
-        axes.plot(xs, mean, "D", markerfacecolor="none", markersize=7, **style)
-    elif series.kind == SELECTED:
-        axes.plot(xs, mean, "*", markersize=14, **style)
+        axes.plot(xs, mean, "DsvPX"[variant % 5], markerfacecolor="none", markersize=7, **style)
+    elif series.kind in (SELECTED, COOLED):
+        marker, size = ("*", 16) if series.kind == SELECTED else ("s", 7)
+        axes.plot(xs, mean, marker, markersize=size, markeredgecolor="black", zorder=3, **style)
     elif isinstance(xs[0], str) or spread != "range":
         axes.plot(xs, mean, marker=marker, linestyle="" if spread == "range" else dashes, **style)
         axes.vlines(xs, low, high, color=colour, alpha=0.3, linewidth=6)
@@ -183,17 +186,20 @@ def new_figure(width: float, height: float) -> Any:
     return Figure((width, height), layout="constrained")
 
 
-def draw(panels: Panels, size: tuple[float, float] | None = None) -> Any:
+def draw(panels: Panels, size: tuple[float, float] | None = None, above: str = "") -> Any:
     across = 2 if len(panels) in (4, 8) else min(3, len(panels))
     down = math.ceil(len(panels) / across)
     usual = (7.5, 5.5) if len(panels) == 1 else (4.2 * across, 3.3 * down + 1)
     figure = new_figure(*size or usual)
+    if above:
+        as_typed(figure.suptitle(textwrap.fill(above, int(10 * figure.get_figwidth()))))
     look = looks(panels)
     legend: dict[str, Any] = {}
     for i, (panel, curves) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(down, across, i, xlabel=panel.x_label)
-        heading = textwrap.fill(title(panel, panels).replace("+", " +"), 44)
-        as_typed(axes.set_title(heading, fontsize=10))
+        heading = panel.name or title(panel, panels).replace("+", " +")
+        letters = max(12, int(12 * (figure.get_figwidth() / across - 0.7)))
+        as_typed(axes.set_title(textwrap.fill(heading, letters), fontsize=10))
         right = axes.twinx() if any(series.kind == AT_RIGHT for series in curves) else axes
         right.set_ylabel(panel.right_label)
         axes.set_ylabel(panel.y_label + f",\nwith its {panel.spread}" * (panel.spread != "range"))
@@ -218,12 +224,27 @@ def draw(panels: Panels, size: tuple[float, float] | None = None) -> Any:
         labels = {BOUND, *(series.label for series in curves)}
         drawn = (*axes.get_children(), *right.get_children())
         legend |= {x.get_label(): x for x in drawn if x.get_label() in labels}
-    columns = max(1, int(figure.get_figwidth() / (0.7 + 0.07 * max(map(len, legend)))))
-    place = {"loc": "outside lower center", "ncols": columns, "fontsize": 9}
-    texts = figure.legend(legend.values(), ["name"] * len(legend), **place).get_texts()
-    for text, name in zip(texts, legend, strict=True):  # only now, or _name would be left out
-        text.set(text=without_paths(name), parse_math=False)
+    draw_legend(figure, legend, [*look])
     return figure
+
+
+def draw_legend(figure: Any, legend: dict[str, Any], drawn: list[Series]) -> None:
+    for kind in (UNTRAINED, SELECTED, COOLED, CLOSURE, LEVEL):  # one entry stands for all colours
+        if len(alike := {series.label for series in drawn if series.kind == kind}) > 1:
+            legend[kind] = copy.copy([legend.pop(label) for label in sorted(alike)][0])
+            legend[kind].set_color("grey")
+    if BOUND in legend:  # it comes last
+        legend[BOUND] = copy.copy(legend.pop(BOUND))
+        legend[BOUND].set_edgecolor("grey")
+    names = [*map(without_paths, legend)]
+    inches = np.array([0.6 + 0.065 * len(name) for name in names])
+    counts = range(1, len(names) + 1)
+    widths = {count: sum(map(max, np.array_split(inches, count))) for count in counts}
+    columns = max((count for count in counts if widths[count] < figure.get_figwidth()), default=1)
+    place = {"loc": "outside lower center", "ncols": columns, "fontsize": 9}
+    texts = figure.legend(legend.values(), ["name"] * len(names), **place).get_texts()
+    for text, name in zip(texts, names, strict=True):  # only now, or _name would be left out
+        text.set(text=name, parse_math=False)
 
 
 def draw_confusions(rows: list[Row]) -> Any:

@@ -41,6 +41,10 @@ BARLOW_PEAKS = {1000: 10.0, 4000: 12.5, 8000: 15.3, 16_000: 17.5}
 # are 61.35, 58.89 and 59.41. At 100,000 it is one seed, after 250 epochs.
 BARLOW_CIFAR: Curve = at(SIZES[:5], 59.9, 61.2, 61.1, 59.3, 62.8) | {100_000: 71.5}
 
+# From docs/handoff.md in that repository: the best of the author's earlier runs, each of one seed.
+# The first four were stopped by a kNN on CIFAR-10's training images.
+BARLOW_BEST: Curve = at(SIZES[:5], 61.7, 62.8, 64.8, 66.1, 66.5)
+
 BESIDE: dict[str, Curves] = {
     "curves": {
         # The Barlow thesis' Table 2.
@@ -59,7 +63,10 @@ BESIDE: dict[str, Curves] = {
         (*CIFAR, "dino"): {100_000: 79.14},
         (*CIFAR, "random"): IJEPA[(*CIFAR, "random")],
     },
-    "record": {("cifar10", "cifar10-barlow", "barlow"): BARLOW_CIFAR},
+    "record": {
+        ("cifar10", "cifar10-barlow", "barlow"): BARLOW_CIFAR,
+        ("cifar10", "cifar10-barlow", "barlow", "(best single runs)"): BARLOW_BEST,
+    },
     "lr": {  # the Barlow thesis' Table 1
         ("kNN at the selected checkpoint", "", "barlow"): at(RATES, 13.9, 14.7, 15.3, 15.8, 3.9),
         ("effective rank at the budget's end", "", "barlow"): at(RATES, 55, 100, 94, 81, 8),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from small_data_ssl import run_folder, scores
 from small_data_ssl.cli import InputError, note
+from small_data_ssl.collapse import has_collapsed
 from small_data_ssl.own.sources import NAMED
 from small_data_ssl.tables import Row, number, read_csv, read_table
 
@@ -18,8 +19,13 @@ SHARED = ("--data", "--arch", "--image-size", "--patch-size")  # told apart acro
 UNTRAINED, INITIAL, PUBLISHED = "untrained", "its starting weights", "published"
 CLOSURE, LEVEL = "closure", "levels off with no hump"  # of a Fisher trace: vertical marks
 PEAK, SELECTED, PAST = "its peak", "selected", "past its peak"  # a vertical mark, a star, a shade
+COOLED = "final.pt"  # a square: WSD rewound, so it is not on the line of the snapshots
 ANCHOR = "at equal epochs"  # a level
 AT_RIGHT = "right axis"
+APART = {  # why one method's runs with the same flags are not averaged
+    "code": "ran different code",
+    "source": "drew their subsets from different sets of images",
+}
 
 
 class Panel(NamedTuple):
@@ -30,6 +36,7 @@ class Panel(NamedTuple):
     test: str = ""  # which images were scored
     spread: str = "range"  # of the seeds; or their mean's "standard error" or "95% interval"
     right_label: str = ""  # for the series that are AT_RIGHT
+    name: str = ""  # the user's, in place of its title
 
 
 class Series(NamedTuple):
@@ -72,14 +79,16 @@ def margin(values: Collection[float]) -> float:
 class Results:
     """A run is a row too, with its `log` and `folder`. Every row has its flags as `settings`."""
 
-    def __init__(self, paths: list[Path], score: str) -> None:
+    def __init__(self, paths: list[Path], score: str, task: str = "", protocol: str = "") -> None:
         if missing := [path for path in paths if not path.exists()]:
             raise InputError(f"{missing[0]} does not exist")
         paths, self.score = list({path.resolve(): path for path in paths}.values()), score
         logs = [path for path in paths if path.is_dir() or "phase" in read_table(path).header]
         self.runs = one_for_each_seed([*map(read_run, logs)])
         rows = one_for_each_seed([row for p in paths if p not in logs for row in read_scores(p)])
-        self.tasks = [row for row in rows if not is_mean(row)]
+        share_names(rows)
+        rows = only(only(rows, "task", task), "protocol", protocol)
+        self.task, self.tasks = task, [row for row in rows if task or not is_mean(row)]
         # A bundle is shown by its means, where it has more than one task.
         bundles = {row.get("data") for row in rows if is_mean(row)}
         rows = [row for row in rows if row.get("data") not in bundles or is_mean(row)]
@@ -89,6 +98,25 @@ class Results:
         trained = {row.get("flags", "") for row in self.rows + self.runs}
         self.every_setting = [*map(settings, trained)]
         self.cached: dict[tuple[object, ...], set[str]] = {}
+        self.remarks: set[str] = set()
+        # Runs of several sizes that were saved at the same steps are compared at those steps.
+        by_step = any(run.get("save_steps") for run in self.runs)
+        self.by_step = by_step or any(scores.file_name(row).startswith("step_") for row in rows)
+
+    def clock(self, row: Row) -> str:
+        """The column for the x axis along a run. A table of an earlier release has no steps."""
+        return "step" if self.by_step and (row.get("step") or "log" in row) else "epoch"
+
+    def scores_of(self, run: Row) -> list[Row]:
+        """The rows of a run's files, wherever its folder has moved to since they were scored."""
+        rows = [row for row in self.tasks if not row.get("replaced") and not row.get("layer")]
+        # One row that matches is enough, since a run that was extended has older flags in others.
+        places, folder = {r["place"] for r in rows if is_of(r, run)}, run["folder"].resolve()
+        here = {place for place in places if Path(place).resolve() == folder}
+        named = {place for place in places if Path(place).name == folder.name}
+        places = here or named or (places if len(places) == 1 else set())
+        rows = [row for row in rows if row["place"] in places]
+        return [row for row in rows if all(row[column] == str(run[column]) for column in RUN[:3])]
 
     def varies(self, row: Row, *columns: str) -> set[str]:
         """The values in the last column, among the rows that equal this one in the others."""
@@ -119,15 +147,29 @@ class Results:
         for column in ("pool", "arch", "image_size", "code", "source"):
             if len(self.varies(row, *scored, column)) > 1:
                 own.append(f"{column}={row.get(column) or 'unknown'}")
+                if why := APART.get(column):
+                    self.remarks.add(f"{row['method']} is several series, as its runs {why}")
         return Series(row["method"], "".join(f" {x}" for x in (*own, row.get("apart")) if x))
 
     def accuracy(self, row: Row, x_label: str, x: float | str | None, series: Series) -> Point:
-        panel = task_panel(row, x_label, f"accuracy, {self.score} epoch (%)")
+        panel = task_panel(row, x_label, f"accuracy, probe's {self.score} epoch (%)")
         return Point(panel, series, x, float(row[self.score]), False, papers_vit(row), row["seed"])
 
     def levels(self, x_label: str) -> Iterator[Point]:
         for row in filter(is_plain, self.baselines):
             yield self.accuracy(row, x_label, None, self.series(row))
+
+
+def is_of(row: Row, run: Row) -> bool:
+    """A table puts an x before a digest, and that of an earlier release has no digests."""
+    same = all(str(row.get(column) or 0) == str(run.get(column) or 0) for column in RUN[:5])
+    return same and all(row.get(column) in (None, "", f"x{run.get(column)}") for column in RUN[5:])
+
+
+def only(rows: list[Row], column: str, value: str) -> list[Row]:
+    if value and value not in (known := dict.fromkeys(row[column] for row in rows)):
+        raise InputError(f"no score has --{column} {value}. There are: {', '.join(known)}")
+    return [row for row in rows if value in ("", row[column])]
 
 
 def task_panel(row: Row, x_label: str, y_label: str) -> Panel:
@@ -146,9 +188,18 @@ def read_scores(path: Path) -> list[Row]:
         row["settings"] = settings(row.get("flags", ""))
         row["classifier"], *row["changes"] = row["protocol"].split("+")
         where = scores.location(row, "data", path) or os.path.normpath(row.get("data", ""))
-        if not row.get("test") or (row.get("data") in NAMED and "partial" not in row["task"]):
+        is_named = row.get("data") in NAMED and not row.get("data_path")
+        if not row.get("test") or (is_named and "partial" not in row["task"]):
+            row["digest"] = row.get("test")
             row["test"] = f"{row['task']} in {where}"  # a name stands for the same images for ever
     return rows
+
+
+def share_names(rows: list[Row]) -> None:
+    """A folder that holds the very test images of a named set shares that set's panel."""
+    names = {row["digest"]: row["test"] for row in rows if row.get("digest")}
+    for row in rows:
+        row["test"] = names.get(row["test"], row["test"])
 
 
 def read_run(path: Path) -> Row:
@@ -211,12 +262,31 @@ def is_plain(row: Row) -> bool:
 
 def is_final(row: Row) -> bool:
     """Under any name but those of a run's other checkpoints."""
-    others = r"epoch_\d+|best|last|stable|(best|final)_monitor.*|final_\d+_epochs"
+    others = r"(epoch|step)_\d+|best|last|stable|(best|final)_monitor.*|final_\d+_epochs"
     return not re.fullmatch(rf"({others})\.pt", scores.file_name(row))
 
 
-def logged(run: Row, column: str) -> list[tuple[int, float]]:
-    """(epoch, value), before any cooldown."""
+def is_snapshot(row: Row) -> bool:
+    return bool(re.fullmatch(r"(epoch|step)_\d+\.pt", scores.file_name(row)))
+
+
+def trace_table(run: Row, estimator: str = "batch") -> list[Row]:
+    path = run["folder"] / ("fisher.csv" if estimator == "batch" else f"fisher_{estimator}.csv")
+    return read_csv(path, ("epoch", "trace"), "a Fisher table") if path.exists() else []
+
+
+def is_collapsed(run: Row) -> bool:
+    return has_collapsed(run["log"]) or has_collapsed(trace_table(run))
+
+
+def selected_name(run: Row) -> str:
+    """The file that fisher.py chose, if any."""
+    is_chosen = (run["folder"] / run_folder.SELECTED).exists() and not is_collapsed(run)
+    return run_folder.selected(run["folder"]).name if is_chosen else ""
+
+
+def logged(run: Row, column: str, clock: str = "epoch") -> list[tuple[int, float]]:
+    """(epoch or step, value), before any cooldown."""
     log = [row for row in run["log"] if row.get(column) and "cooldown" not in row["phase"]]
     where = f"{run['folder'] / 'log.csv'}, {column}"
-    return [(int(number(row["epoch"], where)), number(row[column], where)) for row in log]
+    return [(int(number(row[clock], where)), number(row[column], where)) for row in log]

@@ -1,13 +1,17 @@
 """For a thesis: choose and name a figure's series, and write its table as Markdown or LaTeX."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import product
+from pathlib import Path
 from statistics import stdev
 
 from small_data_ssl.cli import InputError
+from small_data_ssl.disk import atomic, digest
 from small_data_ssl.figures.charts import Panels, band, in_order, title, without_paths
 from small_data_ssl.figures.results import PUBLISHED, Point, Series
 
+Table = tuple[str, list[list[str]]]  # a caption, and rows of which the first is the header
 COLON = re.compile(r"(?<!timm)(?!(?<=[0-9]):[0-9]):|$")  # not that of timm:NAME or --deficit 0:50
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "--": "-{}-"}
@@ -37,7 +41,31 @@ def choose(points: list[Point], wanted: tuple[str, ...]) -> list[Point]:
     return chosen + [p for p in points if p.series.kind == PUBLISHED and p.panel in panels]
 
 
-def tables(panels: Panels) -> Iterator[tuple[str, list[list[str]]]]:
+def why_apart(points: list[Point], a: Series, b: Series, paired: bool) -> str:
+    """The first thing that keeps two series from being compared, in words; '' if nothing does."""
+    reasons: list[tuple[Callable[[Point], object], str]] = [
+        (lambda p: p.panel.subject, "they were scored on different tasks ({} against {})"),
+        (lambda p: p.panel.protocol, "they were scored by different protocols ({} against {})"),
+        (lambda p: p.panel, "they were scored on different test images"),
+    ]
+    if paired:
+        if any(p.x is not None for p in points if p.series == b):  # a level goes with every x
+            reasons.append((lambda p: p.x, "they share no place on the x axis ({} against {})"))
+        reasons.append((lambda p: p.seed, "they share no seed ({} against {})"))
+    first, second = ([p for p in points if p.series == series] for series in (a, b))
+    pairs = [*product(first, second)]
+    for value, reason in reasons:
+        if not (alike := [(p, q) for p, q in pairs if value(p) == value(q)]):
+            sides = (
+                dict.fromkeys(str(value(p)) for p in side) for side in zip(*pairs, strict=True)
+            )
+            why = reason.format(*map(", ".join, sides))
+            return f"{a.label} and {b.label} cannot be compared: {why}"
+        pairs = alike
+    return ""
+
+
+def tables(panels: Panels) -> Iterator[Table]:
     """A caption and the rows of each panel: one for each series and x, with a number in a cell."""
     for panel, curves in panels.items():
         ends = ["lowest", "highest"] if panel.spread == "range" else ["from", "to"]
@@ -54,24 +82,41 @@ def tables(panels: Panels) -> Iterator[tuple[str, list[list[str]]]]:
         yield f"{title(panel, panels)}: {panel.y_label}{interval}".rstrip(": "), rows
 
 
-def as_markdown(panels: Panels) -> Iterator[str]:
+def as_markdown(tables: Iterable[Table]) -> Iterator[str]:
     def text(cell: str) -> str:
-        return re.sub(r"([\\|*_`<\[$])", r"\\\1", " ".join(cell.split()))
+        return re.sub(r"([\\|*_`<>\[$&~#])", r"\\\1", " ".join(cell.split()))
 
-    for caption, rows in tables(panels):
+    for caption, rows in tables:
         header, *body = (f"| {' | '.join(map(text, row))} |" for row in rows)
-        yield from (text(caption), "", header, "|---" + "|--:" * 6 + "|", *body, "")
+        caption = re.sub(r"^([0-9]*)([-+.)])", r"\1\\\2", text(caption))  # or it begins a list
+        yield from (caption, "", header, "|---" + "|--:" * (len(rows[0]) - 1) + "|", *body, "")
 
 
-def as_latex(panels: Panels) -> Iterator[str]:
+def as_latex(tables: Iterable[Table]) -> Iterator[str]:
     def text(cell: str) -> str:
         special = r"--|[\\~^<>|\[&%$#_{}]"
         return re.sub(special, lambda m: LATEX.get(m[0], "\\" + m[0]), " ".join(cell.split()))
 
-    for caption, rows in tables(panels):
+    for caption, rows in tables:
         header, *body = (" & ".join(map(text, row)) + r" \\" for row in rows)
-        yield from (r"\begin{table}", rf"\caption{{{text(caption)}}}", r"\begin{tabular}{lrrrrrr}")
+        yield from (r"\begin{table}", rf"\caption{{{text(caption)}}}")
+        yield rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}"
         yield from (header, r"\hline", *body, r"\end{tabular}", r"\end{table}", "")
 
 
 FORMATS = {".md": as_markdown, ".tex": as_latex}
+COMMENTS = {".md": "<!-- {} -->", ".tex": "% {}"}
+
+
+def signed(body: str, suffix: str) -> str:
+    """Its first line tells our own table, as we wrote it, from any other file."""
+    return COMMENTS[suffix].format(f"plot.py wrote this table: {digest(body)}") + f"\n{body}"
+
+
+def write(path: Path, tables: Iterable[Table]) -> None:
+    old = path.read_text("utf-8", "replace") if path.exists() else ""
+    if old and old != signed(old.partition("\n")[2], path.suffix):
+        cure = "choose another --table, or delete it"
+        raise InputError(f"{path} holds text that plot.py did not write; {cure}")
+    with atomic(path) as partial:
+        partial.write_text(signed("\n".join(FORMATS[path.suffix](tables)), path.suffix), "utf-8")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, drawn
+from helpers import drawn
 
 import common
 import plot
@@ -150,10 +150,12 @@ def test_layers_and_distillation_tell_the_selected_checkpoint_from_the_final():
     assert lines("distillation", table(*rows)) == {"t, fine-tuned+lr=1": {"barlow": expected}}
 
 
-def test_the_stored_study_gives_the_courses_figures():
-    study = ROOT / "results/critical-periods"
-    inputs = map(str, [study / "probe.csv", *sorted(study.glob("*_seed*"))])
-    panels = lines("periods", *inputs, "--score", "last")
-    assert len(panels) == 6
-    assert panels["3. Linear probe: eurosat"]["mae"][1000] == pytest.approx(60.7, abs=0.06)
-    assert panels["2. Deficit: eurosat"]["vicreg"]["0\ncosine"] == pytest.approx(1.8, abs=0.06)
+def test_periods_has_a_row_for_each_claim():
+    folder = run("a", [(9, "cosine", {"loss": 1})])
+    write_csv(Path("a/fisher.csv"), [{"epoch": 3, "trace": 4}])
+    noisy = {"last": 40, "deficit": "0:5", "checkpoint": "b/final.pt"}
+    assert lines("periods", table({"last": 50}, noisy), folder) == {
+        "1. Fisher trace: barlow": {"barlow": {3: 4}},
+        "2. Deficit: t": {"barlow": {"0\ncosine": 10}},
+        "3. Linear probe: t": {"barlow": {9: 50}},
+    }

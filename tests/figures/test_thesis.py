@@ -1,10 +1,11 @@
 """What a thesis needs of a figure: its series, size, fonts and table, differences and sweeps."""
 
+import html
 import re
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, drawn
+from helpers import ROOT, drawn, read_csv, save
 from test_papers import lines, run, table
 
 import plot
@@ -60,6 +61,70 @@ def test_the_table_as_markdown_and_latex_keeps_text_as_text(scores):
     )
     row = r"50\% of a\_b $|$ c & 8 & 54.00 & 4.00 & 50.00 & 58.00 & 3 \\"
     assert row in Path("t.tex").read_text()
+
+
+def test_markdown_shows_every_name_as_it_was_typed(scores):
+    markdown = pytest.importorskip("markdown_it").MarkdownIt("commonmark")
+    name, title = r"&amp; ~~x~~ *y* <b> [a](b) `c` \ d|e", "1. # Scores"
+    plot.main(["curves", scores, "--series", f"moco:{name}", "--title", title, "--table", "t.md"])
+    page = markdown.enable(["table", "strikethrough"]).render(Path("t.md").read_text())
+    assert f"<td>{html.escape(name)}</td>" in page and f"<p>{title}: " in page
+
+
+@pytest.mark.parametrize("name", ["t.md", "t.tex"])
+def test_a_table_replaces_only_our_own_unchanged_table(scores, name):
+    for series in ("moco", "mae"):
+        plot.main(["curves", scores, "--series", series, "--table", name])
+    assert "moco" not in (ours := Path(name).read_text())
+    for text in ("My chapter", f"{ours}\nMy own paragraph"):
+        Path(name).write_text(text)
+        with pytest.raises(InputError, match="another --table"):
+            plot.main(["curves", scores, "--table", name])
+        assert Path(name).read_text() == text
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.pdf", "a.svg"])
+def test_a_figure_replaces_only_a_figure(scores, name):
+    for _ in range(2):
+        plot.main(["curves", scores, "--out", name])
+    Path(name).write_text("<svg/>") if name == "a.svg" else save(name)
+    before = Path(name).read_bytes()
+    with pytest.raises(InputError, match="another --out"):
+        plot.main(["curves", scores, "--out", name])
+    assert Path(name).read_bytes() == before
+
+
+def test_one_task_gets_one_panel_under_a_title_that_fits():
+    command = ["curves", str(ROOT / "results/laptop/probe.csv"), "--size", "3.5", "4"]
+    title = "Linear probe accuracy on EuroSAT, for $5 and six small encoders"
+    figure = plot.main([*command, "--task", "eurosat", "--title", title, "--series", "mae"])
+    ((shown, panel),) = drawn(figure).items()
+    rows = read_csv(ROOT / "results/laptop/probe.csv")
+    ys = [r["last"] for r in rows if (r["task"], r["method"], r["n"]) == ("eurosat", "mae", "250")]
+    assert shown == title and panel["mae"][250] == pytest.approx(sum(map(float, ys)) / 3)
+    figure.draw_without_rendering()
+    for text in (figure.axes[0].title, figure.legends[0]):
+        assert 0 <= text.get_window_extent().x0 < text.get_window_extent().x1 <= figure.bbox.x1
+    with pytest.raises(InputError, match="--task mnist. There are: cifar10"):
+        plot.main([*command, "--task", "mnist"])
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"task": "u"}, r"different tasks \(t against u\)"),
+        ({"protocol": "knn"}, r"different protocols \(linear against knn\)"),
+        ({"test": "x1"}, "different test images"),
+        ({"n": 16}, r"no place on the x axis \(8 against 16\)"),
+        ({"seed": 2}, r"no seed \(1 against 2\)"),
+    ],
+)
+def test_it_says_why_two_series_cannot_be_compared(change, why, capsys):
+    scores = table({"last": 1}, {"last": 2, "method": "mae"} | change)
+    with pytest.raises(InputError, match=why):
+        lines("curves", scores, "--difference", "barlow", "mae")
+    panels = lines("curves", scores, "--series", "barlow", "mae")
+    assert bool(re.search(why, capsys.readouterr().err)) == (len(panels) == 2)
 
 
 def test_a_sweep_of_two_flags_knows_their_defaults():
