@@ -44,7 +44,7 @@ def both_domains(results: Path, file: Path, *flags: object) -> Iterator[Command]
     """Probes on the pretraining data, and on each of OOD, a list like PATH."""
     yield probe(results, variable("DATA"), file, *flags)
     if not variable("OOD"):
-        yield probe(results, variable("VTAB"), file, "--tasks", "eurosat", *flags)
+        yield probe(results, variable("VTAB"), file, *flags, "--tasks", "eurosat")
     for other in filter(None, variable("OOD").split(":")):
         yield probe(results, plan.as_path(other), file, *flags)
 
