@@ -100,8 +100,9 @@ class Results:
         self.cached: dict[tuple[object, ...], set[str]] = {}
         self.remarks: set[str] = set()
         # Runs of several sizes that were saved at the same steps are compared at those steps.
-        by_step = any(run.get("save_steps") for run in self.runs)
-        self.by_step = by_step or any(scores.file_name(row).startswith("step_") for row in rows)
+        files = [*rows, *(row for run in self.runs for row in trace_table(run))]
+        self.by_step = any(Path(row.get("checkpoint", "")).match("step_*.pt") for row in files)
+        self.by_step |= any(any(run["folder"].glob("step_*.pt")) for run in self.runs)
 
     def clock(self, row: Row) -> str:
         """The column for the x axis along a run. A table of an earlier release has no steps."""

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import METHODS, ROOT, contents, read_csv, scrambled, toy_flags, train
+from helpers import METHODS, ROOT, contents, drawn, read_csv, scrambled, toy_flags, train
 from torch import nn
 
 import barlow
 import common
 import fisher
 import mae
+import plot
 from small_data_ssl import images as store, scripts
 from small_data_ssl.cli import InputError
 
@@ -287,6 +288,8 @@ def test_snapshots_of_one_epoch_are_told_apart_by_their_steps(data):
     rows = read_csv("run/fisher.csv")
     assert [row["epoch"] for row in rows] == [*"01111"]
     assert [row["step"] for row in rows] == [*"01234"] and len({r["trace"] for r in rows}) == 5
+    (panel,) = drawn(plot.main(["fisher", "run", "--no-published"])).values()
+    assert panel["barlow"] == {int(row["step"]): float(row["trace"]) for row in rows}
 
 
 def test_a_collapse_is_seen_in_the_weights_of_a_run_with_no_monitor(data, capsys):
