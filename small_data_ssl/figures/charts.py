@@ -134,8 +134,9 @@ def draw_series(
     (dashes, marker), xs = VARIANTS[variant % len(VARIANTS)], in_order(curve)
     style: dict[str, Any] = {"color": colour, "label": series.label}
     if series.kind in (CLOSURE, LEVEL, PEAK):
+        style |= {"linestyle": "--" if dashes == "-" else dashes, "linewidth": 1}
         for i, x in enumerate(xs):
-            axes.axvline(x, linestyle="--", linewidth=1, **style | ({"label": None} if i else {}))
+            axes.axvline(x, **style | ({"label": None} if i else {}))
         return
     low, mean, high = zip(*(band(curve[x], spread) for x in xs), strict=True)
     if series.kind == PAST:
@@ -237,7 +238,7 @@ def draw_legend(figure: Any, legend: dict[str, Any], drawn: list[Series]) -> Non
         legend[BOUND] = copy.copy(legend.pop(BOUND))
         legend[BOUND].set_edgecolor("grey")
     names = [*map(without_paths, legend)]
-    inches = np.array([0.6 + 0.065 * len(name) for name in names])
+    inches = np.array([0.6 + 0.07 * len(name) for name in names])
     counts = range(1, len(names) + 1)
     widths = {count: sum(map(max, np.array_split(inches, count))) for count in counts}
     columns = max((count for count in counts if widths[count] < figure.get_figwidth()), default=1)
