@@ -7,6 +7,7 @@ Each part is tried even if an earlier one failed, and the file is rewritten afte
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -30,6 +31,7 @@ Result = dict[str, Any]
 
 
 def tests(args: argparse.Namespace) -> Result:
+    """Compiled losses equal plain ones, for every script, --arch conv and --masks official."""
     command = [sys.executable, "-m", "pytest", "-q", "--all", "tests/test_device.py"]
     command += ["-k", args.tests if args.compiles else f"({args.tests}) and not compiled"]
     environment = os.environ | {"TEST_DEVICE": args.device}
@@ -58,13 +60,14 @@ def gradients(args: argparse.Namespace) -> Result:
 
 
 def benchmark(args: argparse.Namespace) -> Result:
-    """The goals: 40% of the card's own best matrix rate, and twice the tuned stack's speed."""
+    """The goals: a step within 15% of its kernels' time, and four times the speed of `tuned`."""
     cases = (
         "barlow:ours barlow:thesis monitor:ours monitor:thesis" + " barlow:tuned" * args.compiles
     )
     rows = speed.measure(speed.parse([*cases.split(), "--device", args.device, *args.flags]))
-    share, gain = rows[0].get("matmul_share", 0), rows[-1].get("ours_is_faster_by", 0)
-    return {"passed": share >= 0.4 and (gain >= 2 or not args.compiles), "rows": rows}
+    waiting, gain = rows[0].get("step_over_kernels", math.inf), rows[-1].get("ours_is_faster_by", 0)
+    is_fast = waiting <= 1.15 and gain >= 4  # neither is within reach without a compiler
+    return {"passed": is_fast if args.compiles else "error" not in rows[0], "rows": rows}
 
 
 def methods(args: argparse.Namespace) -> Result:
@@ -97,7 +100,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--parts", nargs="+", choices=parts, default=parts, help="default: all")
     add("--data", default="tiny-imagenet", help="default: tiny-imagenet")
     add("--device", default="cuda", help="default: cuda")
-    add("--tests", default="barlow or not compiled", help="pytest's -k (default: %(default)s)")
+    add("--tests", default="test", help="pytest's -k (default: all of them)")
     add("--flags", type=str.split, default="", help="--arch or --batch-size, for a trial")
     add("--barlow-flags", default="", help="more for barlow.py alone, likewise")
     add("--out", type=Path, default="runs/gpu-check.json", help="default: %(default)s")

@@ -125,10 +125,11 @@ class Ijepa(Peer):
         self.student = modules.MaskedVisionTransformerTIMM(vit)
         self.teacher = copy.deepcopy(self.student).requires_grad_(False)
         self.predictor = modules.IJEPAPredictorTIMM(64, 6, vit.embed_dim, 192, 3)
-        self.masks = ijepa.EvenMasks(ijepa.Config(), grid=8)
+        self.masks = ijepa.mask_sampler(ijepa.Config(), grid=8)
 
     def forward(self, view: Tensor) -> Tensor:
-        contexts, targets = (list(masks.unbind(dim=1)) for masks in self.masks(len(view)))
+        drawn = self.masks(len(view), view.device)
+        contexts, targets = (list(masks.unbind(dim=1)) for masks in drawn)
         with torch.no_grad():  # these ViTs have a CLS token, which is left out
             tokens = self.teacher.encode(view)[:, 1:]
             tokens = nn.functional.layer_norm(tokens, tokens.shape[-1:])

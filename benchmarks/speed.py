@@ -24,6 +24,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 import common
@@ -34,6 +35,7 @@ from small_data_ssl.keeper import Keeper
 from small_data_ssl.tables import write_csv
 
 Row = dict[str, Any]
+PROFILED = 10  # steps
 CASES = """barlow:ours barlow:thesis barlow:tuned moco:ours moco:lightly dino:ours dino:lightly
     mae:ours mae:lightly ijepa:ours ijepa:lightly frugal:ours monitor:ours monitor:thesis
     probe:ours barlow:small moco:small dino:small mae:small ijepa:small frugal:small""".split()
@@ -49,13 +51,26 @@ class Clock:
     def __init__(self, device: torch.device, warm_up: int, steps: int) -> None:
         self.device, self.warm_up, self.steps, self.count = device, warm_up, steps, 0
         self.times: list[float] = []
+        self.profiler: Any = None
 
     def tick(self) -> None:
-        if self.count in (0, self.warm_up, self.warm_up + self.steps):
+        end = self.warm_up + self.steps
+        if self.count in (0, self.warm_up, end):
             self.times.append(now(self.device))
-        self.count += 1
-        if len(self.times) == 3:
+        if self.count == end and self.device.type == "cuda":  # a profiler slows a step down,
+            self.profiler = profile(activities=[ProfilerActivity.CUDA])  # so it gets its own
+            self.profiler.start()
+        elif self.count >= end + PROFILED * bool(self.profiler):
             raise Enough
+        self.count += 1
+
+    def kernel_seconds(self) -> float | None:
+        """How long a GPU works on one step. The rest of a step, it waits."""
+        if not self.profiler:
+            return None
+        now(self.device)
+        self.profiler.stop()
+        return sum(x.self_device_time_total for x in self.profiler.key_averages()) / 1e6 / PROFILED
 
 
 def now(device: torch.device) -> float:
@@ -152,7 +167,8 @@ def run_case(args: argparse.Namespace) -> Row:
     first, warm, end = clock.times
     seconds = (end - warm) / clock.steps
     extra = max(0, warm - first - clock.warm_up * seconds)  # compiling, and first uses
-    return {"seconds": seconds, "first": first, "compile": extra, "peak": peak_gigabytes(device)}
+    timing = {"seconds": seconds, "kernels": clock.kernel_seconds(), "first": first}
+    return timing | {"compile": extra, "peak": peak_gigabytes(device)}
 
 
 def arithmetic(job: str, args: argparse.Namespace, stack: str = "ours") -> int:
@@ -207,6 +223,8 @@ def measure(args: argparse.Namespace) -> list[Row]:
             share = arithmetic(job, args, stack) / timing["seconds"] / rate
             row |= {"steps_per_second": float(f"{1 / timing['seconds']:.4g}")}
             row |= {"matmul_share": round(share, 3), "peak_gb": round(timing["peak"] or 0, 2) or ""}
+            if timing["kernels"]:
+                row["step_over_kernels"] = round(timing["seconds"] / timing["kernels"], 2)
             row |= {"start_seconds": round(timing["first"] - began, 1)}
             row |= {"compile_seconds": round(timing["compile"], 1)}
         rows.append(row)

@@ -152,6 +152,14 @@ def test_other_test_images_get_another_panel_and_a_copy_of_the_same_does_not(dat
     assert [list(panel) for panel in curves().values()] == [["barlow", "pixels"], ["colour"]]
 
 
+def test_scores_of_classifiers_with_other_training_images_are_not_averaged(data, finished):
+    shutil.copytree(data, "set")
+    score("random", data="set", flags="--protocol knn --arch micro --seed 1")
+    shutil.copy("set/val/class0/0.png", "set/train/class0/more.png")
+    score("random", data="set", flags="--protocol knn --arch micro --seed 2")
+    assert [len(panel) for panel in curves().values()] == [2]
+
+
 def test_two_projects_with_the_same_paths_are_both_drawn(data, monkeypatch, tmp_path):
     for place, lr in (("A", 0.1), ("B", 0.1)):
         shutil.copytree(data, tmp_path / place / "imgs")

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from small_data_ssl import run_folder, scores
 from small_data_ssl.cli import InputError, note
-from small_data_ssl.collapse import has_collapsed
-from small_data_ssl.own.sources import NAMED
+from small_data_ssl.data import NAMED
+from small_data_ssl.log import has_collapsed
 from small_data_ssl.tables import Row, number, read_csv, read_table
 
 RUN = ("method", "n", "seed", "flags", "deficit", "code", "source")  # equal in one experiment
@@ -25,6 +25,7 @@ AT_RIGHT = "right axis"
 APART = {  # why one method's runs with the same flags are not averaged
     "code": "ran different code",
     "source": "drew their subsets from different sets of images",
+    "train": "were scored by classifiers that were trained on different images",
 }
 
 
@@ -145,8 +146,9 @@ class Results:
         if "n" not in but.split() and len(self.varies(row, "method", "n")) > 1:
             own.append(f"n={row['n']}")
         scored = "method", "flags", "test", "protocol"  # of a run, the last two are None
-        for column in ("pool", "arch", "image_size", "code", "source"):
-            if len(self.varies(row, *scored, column)) > 1:
+        for column in ("pool", "arch", "image_size", "code", "source", "train"):
+            unknown = {""} if column == "train" else set()  # shipped tables may lack that column
+            if len(self.varies(row, *scored, column) - unknown) > 1:
                 own.append(f"{column}={row.get(column) or 'unknown'}")
                 if why := APART.get(column):
                     self.remarks.add(f"{row['method']} is several series, as its runs {why}")
