@@ -3,6 +3,7 @@
     curves     the data-efficiency curves of the five methods and our own; needs a GPU (default)
     laptop     the same curves with a small ViT, on a CPU
     record     our best recipe, a small convolutional network, beside the Barlow thesis' curve
+    sprint     that thesis' own ViT, taught by the record's network on the same few images
     demo       all five on generated shapes: offline, under ten minutes on two CPU cores
     own PATH   from your own images to an answer: which encoder, and would more images help
     course     the exercises and pictures of docs/course; METHODS picks a chapter
@@ -28,9 +29,9 @@ from small_data_ssl.disk import require_writable
 from small_data_ssl.own.files import RESULTS
 
 PAPERS = (*barlow_thesis.TARGETS, *ijepa_thesis.TARGETS, *critical_periods.TARGETS)
-OURS = ours.laptop, ours.record, ours.demo, ours.course
+OURS = ours.laptop, ours.record, ours.sprint, ours.demo, ours.course
 TARGETS = {f.__name__.replace("_", "-"): f for f in (*PAPERS, *OURS)}
-FOR_A_CPU = ("laptop", "record", "demo", "own", "course", "periods")
+FOR_A_CPU = ("laptop", "record", "sprint", "demo", "own", "course", "periods")
 
 
 def make_plan(target: str, arguments: list[str], results: Path) -> Plan:

@@ -12,7 +12,7 @@ from small_data_ssl.tables import read_csv
 
 def size_of(job: Job) -> int:
     """Beside the target's other jobs: its updates if those are set, and otherwise its images."""
-    flags = dict(pairwise(job.commands[0]))
+    flags = dict(pairwise(job.commands[len(job.earlier)]))
     return int(re.sub(r"\D", "", flags.get("--steps") or flags.get("--n", "100000")) or 1)
 
 

@@ -50,6 +50,30 @@ def record(results: Path) -> Plan:
                 yield probe(results, cifar, final, *how, "--pool", pool, table="parts.csv")
 
 
+def sprint(results: Path) -> Plan:
+    """The Barlow thesis' own ViT, taught by the record's network. parts.csv has the comparisons."""
+    yield Figure("record", results / "curves.png", "--score last", (results / "probe.csv",))
+    seeds, sizes = plan.seeds("42 43 44"), plan.sizes("250 1000 4000 16000")
+    cifar, how = variable("CIFAR"), ["--protocol", "cifar10-barlow"]
+    quiet = "--eval-every 0 --save-every 100000".split()
+    for seed, n in product(seeds, sizes):
+        teacher, run = folder(results, "teacher", n, seed), folder(results, "student", n, seed)
+        flags = f"--recipe small {CONV} --steps {plan.count('STEPS', 2400)}".split()
+        first = pretrain("frugal", n, seed, teacher, *flags, *quiet)
+        flags = ["--mirror", "--steps", str(plan.count("STEPS", 1500)), *quiet]
+        yield plan.after(
+            first, pretrain("student", n, seed, run, *flags, "--teacher", teacher / "final.pt")
+        )
+        yield probe(results, cifar, run / "final.pt", *how, "--pool", "mean")
+        yield probe(
+            results, cifar, teacher / "final.pt", *how, "--pool", "mirror", table="parts.csv"
+        )
+        if os.getenv("VTAB"):  # only if given, as it is a large download
+            yield probe(
+                results, variable("VTAB"), run / "final.pt", "--standardize", table="tasks.csv"
+            )
+
+
 # A few hundred steps on `shapes` need a quicker teacher, and have time for one block only. Most
 # of such a picture is a fine pattern, which MAE can paint only if it sees more of it.
 ON_SHAPES = {

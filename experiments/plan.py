@@ -25,6 +25,7 @@ class Job(NamedTuple):
     run: Path
     script: Path
     commands: list[Command]
+    earlier: tuple[Any, ...] = ()  # the jobs of any runs that its first commands train
 
 
 class Figure(NamedTuple):
@@ -103,6 +104,11 @@ def pretrain(method: str, n: object, seed: str, run: Path, *flags: object, data:
     launcher = words("LAUNCH") or [sys.executable]
     command = [*launcher, *map(str, arguments), *words("FLAGS"), "--out", str(run)]
     return Job(run, script, [command])
+
+
+def after(first: Job, second: Job) -> Job:
+    """One job that trains two runs in turn, such as a teacher and its student."""
+    return second._replace(commands=first.commands + second.commands, earlier=(first,))
 
 
 def folder(parent: Path, name: str, n: object, seed: str) -> Path:

@@ -42,7 +42,8 @@ def mark(job: Job, results: Path) -> Path:
     free = sys.executable, "--restart", "--resume"  # so that these reach no finished job
     words = [word for command in job.commands for word in command if word not in free]
     images = [stamp(word) for flag, word in pairwise(words) if flag in READS]
-    name = digest([word.removeprefix(str(ROOT)) for word in words], code(job.script), images)
+    codes = [code(stage.script) for stage in (*job.earlier, job)]
+    name = digest([word.removeprefix(str(ROOT)) for word in words], codes, images)
     tables = sorted({Path(output).stem for output in outputs(job) if output.endswith(".csv")})
     return results / "jobs" / ".".join([job.run.name, name, *tables, "done"])
 
@@ -59,11 +60,11 @@ def unfinished(jobs: list[Job], results: Path) -> list[Job]:
         missing = [Path(output) for output in outputs(job) if not os.path.exists(output)]
         if missing or not mark(job, results).exists():
             left.append(job)
-            trained = mark(job, results).with_suffix(".trained")
+            trained = {trained_mark(job, results, i) for i in range(len(job.earlier) + 1)}
             stale = {*results.glob(f"jobs/{glob.escape(job.run.name)}.*")}
             for table in (path.stem for path in missing if path.suffix == ".csv"):
                 stale |= {*results.glob(f"jobs/*.{table}.*done")}  # of other sizes and seeds too
-            for path in stale - {trained}:
+            for path in stale - trained:
                 if path.suffix in (".done", ".trained"):
                     path.unlink()
     return left
@@ -71,9 +72,16 @@ def unfinished(jobs: list[Job], results: Path) -> list[Job]:
 
 def commands(job: Job, results: Path) -> list[Command]:
     """FLAGS go to every run. But a new one has nothing to resume, and none restarts twice."""
-    unwanted = [] if (job.run / "last.pt").exists() else ["--resume"]
-    unwanted += ["--restart"] if mark(job, results).with_suffix(".trained").exists() else []
-    return [[word for word in job.commands[0] if word not in unwanted], *job.commands[1:]]
+    found = list(job.commands)
+    for i, stage in enumerate([*job.earlier, job]):
+        unwanted = [] if (stage.run / "last.pt").exists() else ["--resume"]
+        unwanted += ["--restart"] if trained_mark(job, results, i).exists() else []
+        found[i] = [word for word in found[i] if word not in unwanted]
+    return found
+
+
+def trained_mark(job: Job, results: Path, stage: int) -> Path:
+    return mark(job, results).with_suffix(f".{stage}.trained")
 
 
 def quoted(word: str) -> str:
@@ -140,11 +148,12 @@ class Runner:
                 note(f"the rest will take {forecast.for_the_rest(self.timed, rest, self.workers)}")
 
     def carry_out(self, job: Job, **streams: Any) -> bool:
-        training, *others = commands(job, self.results)
-        if not self.call(training, **streams):
-            return False
-        mark(job, self.results).with_suffix(".trained").touch()
-        return all(self.call(command, **streams) for command in others)
+        for i, command in enumerate(commands(job, self.results)):
+            if not self.call(command, **streams):
+                return False
+            if i <= len(job.earlier):
+                trained_mark(job, self.results, i).touch()
+        return True
 
     def time_first_steps(self) -> None:
         while not (self.stopped.wait(2) or self.timed) and (rest := self.left[:]):

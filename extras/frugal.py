@@ -23,7 +23,6 @@ Muon: Jordan et al. 2024, with the scale of Liu et al. 2025, "Muon is Scalable f
     python extras/frugal.py --n 1000 --seed 43
 """
 
-import math
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -68,25 +67,6 @@ def prototype_loss(z: Tensor, temperature: float) -> Tensor:
     return -logits.log_softmax(dim=2).diagonal(dim1=1, dim2=2).mean()
 
 
-@torch.no_grad()
-def whiten_patches(encoder: common.ViT) -> None:
-    """Most of a patch's variance is its brightness, and a random filter sees little else.
-
-    A photograph's amplitudes fall as 1 / frequency, and are smaller in colour than in grey. So
-    draw the filters as mixtures of cosine waves, with gains that undo most of both. Their constants
-    roughly fit Tiny-ImageNet's 8 x 8 patches, whose tokens then have a spread of about 2.
-    """
-    p, k = encoder.patch_size, torch.arange(encoder.patch_size)
-    waves = F.normalize(torch.cos(math.pi * k[:, None] * (k + 0.5) / p), dim=1)  # the DCT, (p, p)
-    frequency = (k[:, None] ** 2 + k**2).sqrt().view(-1, 1)
-    patterns = torch.kron(waves, waves) * (frequency + 0.4) ** 0.7  # (p p, p p)
-    grey_and_colours = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]), dim=1)
-    basis = torch.kron(grey_and_colours * torch.tensor([[1], [2.5], [2.5]]), patterns)
-    mixture = nn.init.orthogonal_(torch.empty(encoder.width, len(basis)))  # (D, 3 p p)
-    filters = (mixture / mixture.std()) @ basis * 0.66 / p
-    encoder.patch_embed.proj.weight.copy_(filters.view(-1, 3, p, p))
-
-
 class Model(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
@@ -95,7 +75,7 @@ class Model(nn.Module):
         if isinstance(vit := self.encoder, common.ViT):
             self.crop_size = (cfg.crop_grid or max(1, vit.grid // 2)) * vit.patch_size
             if cfg.whiten:
-                whiten_patches(vit)
+                common.whiten_patches(vit)
 
     def views(self, images: Tensor) -> tuple[Tensor, ...]:
         """Images (B, 3, S, S) in [0, 1] -> V small views of each."""

@@ -8,10 +8,13 @@ import math
 import platform
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
+import numpy as np
 import torch
 import torch._functorch.config as autograd_settings
 import torch.nn.functional as F
@@ -41,6 +44,11 @@ def pick_device(name: str = "auto") -> torch.device:
     if device.type == "cpu":
         keep_freed_memory()
     return device
+
+
+def seed_torch(*keys: int) -> None:
+    """Seed torch from several numbers. Neighbouring keys give unrelated streams."""
+    torch.manual_seed(int(np.random.SeedSequence(keys).generate_state(1, np.uint64)[0]))
 
 
 def keep_freed_memory() -> None:
@@ -115,6 +123,30 @@ def in_cache_sized_parts(layers: Callable[..., Tensor], *inputs: Tensor) -> Tens
         return layers(*inputs)
     parts = zip(*(x.chunk(count) for x in inputs), strict=True)
     return torch.cat([layers(*part) for part in parts])
+
+
+@contextmanager
+def one_thread() -> Iterator[int]:
+    """For many small operations. Yields how many threads there were.
+
+    torch shares each operation among its threads, and all wait for the slowest. When another
+    program has taken one's core, that wait is far longer than the operation.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield threads
+    finally:
+        torch.set_num_threads(threads)
+
+
+def each_part(work: Callable[[Any], Tensor], parts: list[Any], device: str) -> Iterator[Tensor]:
+    """map(work, parts). On a CPU each thread takes whole parts, so that none waits for another."""
+    if device != "cpu":
+        yield from map(work, parts)
+        return
+    with one_thread() as threads, ThreadPool(threads, torch.set_num_threads, (1,)) as pool:
+        yield from pool.imap(work, parts)
 
 
 def pick_compile(

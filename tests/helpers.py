@@ -1,5 +1,6 @@
 """Toy runs, and ways to break and compare them."""
 
+import contextlib
 import copy
 import csv
 import importlib
@@ -19,7 +20,7 @@ from PIL import Image
 
 import common
 import probe
-from small_data_ssl import data as datasets, keeper
+from small_data_ssl import checkpoints, data as datasets, keeper
 from small_data_ssl.images import Reading
 from small_data_ssl.own import holdout
 
@@ -38,11 +39,25 @@ TOY = (
 )
 
 
+def toy_teacher(data):
+    """An untrained convolutional encoder, which has met none of any test's images."""
+    if not (path := data.parent.resolve() / "teacher.pt").exists():
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            pixels = torch.randint(256, (40, 3, 16, 16), dtype=torch.uint8)
+            net = common.ConvNet(16).fitted(pixels, contextlib.nullcontext())
+        config = {"arch": "conv", "image_size": 16, "n": 40, "seed": 0}
+        saved = {"method": "toy", "config": config, "step": 0, "epoch": 0, "pool": "pca"}
+        checkpoints.save(path, saved | {"encoder": net.state_dict(), "always_mirrors": False})
+    return path
+
+
 def toy_flags(method, data, out, flags=""):
     # Every method runs with TOY alone. Narrow heads only make the tests faster.
     fields = vars(importlib.import_module(method).Config())
     narrow = [f"--{name.replace('_', '-')}=32" for name in fields if name.endswith("_width")]
     where = ["--data", str(data), "--cache", str(data.parent / "cache")]
+    where += ["--teacher", str(toy_teacher(data))] if "teacher" in fields else []
     return [*TOY.split(), *narrow, *where, *(["--out", str(out)] if out else []), *flags.split()]
 
 
@@ -94,6 +109,7 @@ def train_until_killed(data, out, method, when):
         if place == {"warmup": ("main", 3), "stable": ("main", 7), "cooldown": ("cooldown", 3)}.get(
             when
         ):
+            run.keeper.writer.wait()
             os._exit(9)
 
     def sync_or_die(descriptor):

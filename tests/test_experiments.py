@@ -72,7 +72,9 @@ def planned(monkeypatch, capsys):
 def test_every_command_of_a_plan_parses_and_scores_its_own_run(planned, target):
     jobs = planned(target)
     assert len({job[0].out for job in jobs}) == len(jobs) > 0
+    jobs = [job[target == "sprint" :] for job in jobs]  # its first run is the teacher
     probes = [(job[0], cfg) for job in jobs for cfg in job if isinstance(cfg, probe.Config)]
+    probes = [(run, cfg) for run, cfg in probes if "teacher" not in cfg.checkpoints[0]]
     scored = ((Path(cfg.checkpoints[0]), Path(run.out)) for run, cfg in probes)
     assert all(file.parent == folder or file.name == "patches" for file, folder in scored)
 
@@ -257,6 +259,18 @@ def test_record(settings):
         ("frugal", "8", "grid"),
     ]
     assert "frugal, untrained" in table and Path("my runs/record/curves.png").exists()
+
+
+def test_sprint(settings):
+    settings |= {"SIZES": "8 16", "STEPS": "2", "FLAGS": "--device cpu --image-size 16", "VTAB": ""}
+    finish("sprint", settings)
+    rows = read_csv("my runs/sprint/probe.csv")
+    assert [(r["method"], r["arch"], r["n"], r["pool"]) for r in rows] == [
+        ("student", "tiny", n, "mean") for n in ("8", "16")
+    ]
+    (panel,) = drawn(plot.main(["curves", "my runs/sprint/probe.csv"])).values()
+    assert [*panel["student"]] == [8, 16] and Path("my runs/sprint/curves.png").exists()
+    assert len(torch.load("my runs/sprint/student_n8_seed1/final.pt")["seen"]) == 8
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import fisher
 import probe
 from small_data_ssl.cli import InputError
 
-VIT_ONLY = {"mae", "ijepa", "extras.dinov2"}
+VIT_ONLY = {"extras.student", "mae", "ijepa", "extras.dinov2"}
 
 
 @pytest.mark.parametrize(

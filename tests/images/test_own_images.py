@@ -30,7 +30,7 @@ def test_no_colour_leaves_every_value_as_it_was(method):
         model = script.Model(script.Config(arch="micro", image_size=32, colour=colour, **extra))
         views = [x for x in model.views(flat.expand(40, 3, 32, 32)) if x.is_floating_point()]
         change = max((view - augment.normalize(flat)).abs().max() for view in views)
-        assert (change < 1e-4) == (not colour or method == "mae")
+        assert (change < 1e-4) == (not colour or method in ("mae", "extras.student"))
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -26,9 +26,12 @@ def test_the_recipe_lies_over_the_defaults_and_under_typed_flags(method):
     assert common.parse(script.Config, []) == script.Config()
     small = script.Config(**script.SMALL_RECIPE)
     assert common.parse(script.Config, ["--recipe", "small"]) == small and small.arch == "micro"
-    for flags in ("--recipe small --arch tiny --no-muon", "--arch tiny --no-muon --recipe small"):
+    for flags in (
+        "--recipe small --arch tiny --no-colour",
+        "--arch tiny --no-colour --recipe small",
+    ):
         typed = common.parse(script.Config, flags.split())  # one of them is the plain default
-        assert vars(typed) == vars(small) | {"arch": "tiny", "muon": False}
+        assert vars(typed) == vars(small) | {"arch": "tiny", "colour": False}
 
 
 def test_a_copy_keeps_its_recipe_and_a_checkpoint_stores_the_values(data):
