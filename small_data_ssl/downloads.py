@@ -6,7 +6,7 @@ import ssl
 import time
 from http.client import HTTPException, IncompleteRead
 from pathlib import Path
-from urllib.error import HTTPError
+from urllib.error import HTTPError, URLError
 from urllib.request import Request, urlopen
 
 from tqdm.utils import CallbackIOWrapper
@@ -32,21 +32,22 @@ DOWNLOADS = {  # SHA-256, then the addresses in the order that they are tried
         "a1c257fbbeebd3260c0a201fe6a6c9916b56eee7/vtab-1k.zip",
     ),
 }
-WAITS = (1, 4, 16)  # seconds between the tries at a busy host
+WAITS = (2, 10, 30)  # seconds between the tries at a busy host
 
 
 def download(source: str, cache: Path) -> Path:
     """The source's archive in the cache. It is checked, whether we or the user put it there."""
     checksum, *urls = DOWNLOADS[source]
     path = cache / urls[0].split("/")[-1]
-    with locked(path):
-        if not path.exists():
-            from_any_host(urls, checksum, path)
-        elif sha256(path) != checksum:
-            raise InputError(
-                f"{path} is cut off, or is not the published file: its checksum differs. Delete "
-                "it to download it again. For a copy of your own, give its path as --data"
-            )
+    if not path.exists():
+        with locked(path):
+            if not path.exists():  # unless we waited for it
+                from_any_host(urls, checksum, path)
+    elif sha256(path) != checksum:
+        raise InputError(
+            f"{path} is cut off, or is not the published file: its checksum differs. Delete it "
+            "to download it again. For a copy of your own, give its path as --data"
+        )
     return path
 
 
@@ -67,30 +68,26 @@ def from_any_host(urls: list[str], checksum: str, path: Path) -> None:
     )
 
 
-def with_retries(url: str, partial: Path) -> str | None:
+def with_retries(url: str, partial: Path, waits: tuple[int, ...] = WAITS) -> str | None:
     """Returns why the download failed, if it did."""
-    for wait in (*WAITS, None):
-        try:
-            append_the_rest(url, partial)
+    try:
+        append_the_rest(url, partial)
+        return None
+    except HTTPError as error:
+        if error.code == 416:  # there is nothing beyond the bytes that we have
             return None
-        except HTTPError as error:
-            if error.code == 416:  # there is nothing beyond the bytes that we have
-                return None
-            if wait is None or (error.code < 500 and error.code not in (408, 429)):
-                return str(error)
-            asked = error.headers.get("Retry-After", "")
-            wait = min(int(asked), 60) if asked.isdecimal() else wait
-        except (OSError, HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            if isinstance(cause, ssl.SSLCertVerificationError):
-                return f"{cause}. On a Mac, run Python's 'Install Certificates.command'"
-            if wait is None or not isinstance(
-                cause, HTTPException | TimeoutError | ConnectionError
-            ):
-                return "it was cut off" if isinstance(cause, IncompleteRead) else str(cause)
-        note(f"the host is busy; trying again in {wait} s")
-        time.sleep(wait)
-    raise AssertionError
+        cause, may_pass = str(error), error.code >= 500 or error.code in (408, 429)
+    except (OSError, HTTPException) as error:
+        reason = error.reason if isinstance(error, URLError) else error
+        if isinstance(reason, ssl.SSLCertVerificationError):
+            return f"{reason}. On a Mac, run Python's 'Install Certificates.command'"
+        cause = "it was cut off" if isinstance(reason, IncompleteRead) else str(reason)
+        may_pass = isinstance(reason, HTTPException | TimeoutError | ConnectionResetError)
+    if not (may_pass and waits):
+        return cause
+    note(f"{cause}; trying again in {waits[0]} s")
+    time.sleep(waits[0])
+    return with_retries(url, partial, waits[1:])
 
 
 def append_the_rest(url: str, partial: Path) -> None:

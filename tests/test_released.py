@@ -105,6 +105,7 @@ def test_a_frugal_run_of_the_first_release_opens_and_goes_on(data, finished):
     with pytest.raises(InputError, match="made with --pool cls, not mean; --mix 0.0, not 0.7"):
         train(data, "run", "--seed 1 --min-cooldown-steps 1", "extras.frugal")
     train(data, "run", "--seed 1 --min-cooldown-steps 1 --epochs 1 --resume", "extras.frugal")
+    assert torch.load("run/last.pt")["earlier_code"] == [""]
     runs = [train(data, out, f"{flags} 2", "extras.frugal") for out in ("run", "unbroken")]
     assert_identical(*(torch.load(run / "final.pt")["model"] for run in runs))
 
