@@ -17,10 +17,11 @@ from small_data_ssl import machine
 from small_data_ssl.disk import digest
 
 UNLABELLED = -1
+LOOK = 38  # so many numbers describe a picture coarsely, whatever file it is saved in
 
 
 class Reading(NamedTuple):
-    """How to read a source. The last four are for where its files leave a choice."""
+    """How to read a source. The last four fields settle what its files leave open."""
 
     size: int  # pixels a side
     cache: Path
@@ -28,6 +29,21 @@ class Reading(NamedTuple):
     bands: str | None = None  # such as "3,2,1"
     group_column: str | None = None
     scales: dict[str, Any] | None = None  # another source's, for images of more than 8 bits
+
+
+class Likeness(NamedTuple):
+    """What own/copies.py found, for every row of a store."""
+
+    looks: np.ndarray  # (all, LOOK)
+    first_copy: np.ndarray  # (all,), the first row that shows the same picture
+    is_blank: np.ndarray  # (all,)
+
+
+class Met(NamedTuple):
+    """The images that an encoder was trained on."""
+
+    keys: Tensor = torch.zeros(0, dtype=torch.int64)
+    looks: Tensor = torch.zeros(0, LOOK)
 
 
 @dataclass
@@ -45,6 +61,7 @@ class Images:
     original: Any = None  # a name -> its RGB image, at the size that it came in
     is_published: bool = False  # of the papers' own sets, whose splits stay as they are
     advice: str = ""  # if images have several labels: how a probe can score one
+    likeness: Likeness | None = None  # only for a user's own set, and only in its first store
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -72,11 +89,21 @@ class Images:
         """On the device if there is room. Otherwise they stay, and go there batch by batch."""
         if not 0 < math.prod(self.shape) <= machine.room_for_images(device):
             return self
-        return replace(self, store=self.pixels.to(device), rows=torch.arange(len(self)))
+        return self.stored_in(self.pixels.to(device))
 
     def reread(self, transform: Callable[[Any], Tensor], size: int) -> "Images":
         """The same images, but from their own files and through `transform`, past the cache."""
-        return replace(self, store=Originals(self, transform, size), rows=torch.arange(len(self)))
+        return self.stored_in(Originals(self, transform, size))
+
+    def stored_in(self, store: Any) -> "Images":
+        return replace(self, store=store, rows=torch.arange(len(self)), likeness=None)
+
+    def looks(self) -> Tensor:
+        return torch.tensor(self.likeness.looks[self.rows.numpy()]) if self.likeness else Met().looks
+
+    def is_blank(self) -> Tensor:
+        known = self.likeness
+        return torch.tensor(known.is_blank[self.rows.numpy()]) if known else self.rows < 0
 
     def fingerprint(self) -> int:
         """The pixels' CRC-32. Past 2 GB, that of an evenly spaced sample."""
@@ -86,11 +113,11 @@ class Images:
         return crc
 
     def identity(self) -> str:
-        """Of the files and their labels, in any order and at any size."""
+        """A checksum of the files and their labels, whatever their order and decoded size."""
         return digest(sorted(zip(self.keys.tolist(), self.labels.tolist(), strict=True)))
 
     def files(self) -> str:
-        """Of the files alone."""
+        """A checksum of the files alone."""
         return digest(self.keys.sort().values.tolist())
 
     def labelled(self) -> "Images":

@@ -2,36 +2,42 @@
 
 import re
 import zipfile
-from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 
 from small_data_ssl.cli import InputError
-from small_data_ssl.data import VTAB_LISTS, Listing
+from small_data_ssl.data import VTAB_LISTS
 from small_data_ssl.images import UNLABELLED
 from small_data_ssl.own.files import all_files, is_image, subfolders
-from small_data_ssl.own.layouts import Layout, is_vtab_task
 from small_data_ssl.own.names import split_named, words
+from small_data_ssl.own.table import Entry, Layout
 from small_data_ssl.scores import VTAB_GROUPS
 from small_data_ssl.tables import read_text
+
+LOADING = Lock()  # so that threads share one copy of an array
 
 
 def list_tiny_imagenet(root: Path) -> Layout:
     """Classes are in sorted order, validation images in the annotations'. test/ has no labels."""
-    label = {folder.name: i for i, folder in enumerate(subfolders(root / "train"))}
+    classes = [folder.name for folder in subfolders(root / "train")]
     images = [name for name in all_files(root) if is_image(name)]
-    train = [(n, label[n.split("/")[1]]) for n in images if re.match("train/.*/", n)]
+    entries = [Entry(name, name.split("/")[1]) for name in images if re.match("train/.*/", name)]
     # Many users have moved the validation images into class folders, so find them by name.
-    val, moved = [], {name.split("/")[-1]: name for name in images if name.startswith("val/")}
+    moved = {name.split("/")[-1]: name for name in images if name.startswith("val/")}
     for where, line in read_lines(root / "val/val_annotations.txt"):
         name, wnid, *_ = *line.split(), ""
-        if wnid not in label:
+        if wnid not in classes:
             raise InputError(f"{where}: the class '{wnid}' has no folder in {root / 'train'}")
-        val.append((moved.get(name, f"val/images/{name}"), label[wnid]))
-    rest = {"images without labels": [name for name in images if name.startswith("test/")]}
-    return Layout("Tiny-ImageNet", {"train": train, "val": val}, [*label], rest, is_published=True)
+        entries.append(Entry(moved.get(name, f"val/images/{name}"), wnid, "val"))
+    entries += [Entry(n, "", "test", left_out="no label") for n in images if n.startswith("test/")]
+    return Layout(root, "Tiny-ImageNet", entries, classes, is_published=True)
+
+
+def is_vtab_task(folder: Path) -> bool:
+    return any((folder / f"{name}.txt").exists() for name in ("train800", "train800val200"))
 
 
 def vtab_tasks(root: Path) -> list[Path]:
@@ -39,17 +45,17 @@ def vtab_tasks(root: Path) -> list[Path]:
 
 
 def list_vtab(task: Path) -> Layout:
-    listing: Listing = {}
+    entries = []
     for split, name in VTAB_LISTS.items():
-        listing[split] = []
-        for where, line in read_lines(task / f"{name}.txt"):
-            if not (match := re.fullmatch(r"(.+?)\s+(0*[0-9]{1,5})", line)):
-                raise InputError(f"{where}: expected a path and a class number to 99,999: {line!r}")
-            listing[split].append((match[1].replace("\\", "/"), int(match[2])))
-        if not listing[split]:
+        if not (lines := read_lines(task / f"{name}.txt")):
             raise InputError(f"{task / name}.txt lists no images")
+        for where, line in lines:
+            if not (match := re.fullmatch(r"(.+?)\s+0*([0-9]{1,5})", line)):
+                raise InputError(f"{where}: expected a path and a class number to 99,999: {line!r}")
+            entries.append(Entry(match[1].replace("\\", "/"), match[2], split))
+    classes = [*map(str, range(1 + max(int(entry.label) for entry in entries)))]
     is_published = any(task.name in tasks for tasks in VTAB_GROUPS.values())
-    return Layout("VTAB's lists", listing, is_published=is_published)
+    return Layout(task, "VTAB's lists", entries, classes, is_published)
 
 
 def read_lines(path: Path) -> list[tuple[str, str]]:
@@ -58,16 +64,30 @@ def read_lines(path: Path) -> list[tuple[str, str]]:
     return [(f"{path}, line {i}", line.strip()) for i, line in enumerate(lines, 1) if line.strip()]
 
 
-def list_arrays(path: Path, column: str | None) -> tuple[Layout, Callable[[str], np.ndarray]]:
-    """An .npz of train_images, train_labels and so on, and a function from a name to its pixels."""
+@lru_cache(maxsize=8)
+def stored_array(path: Path, key: str, changed: int) -> np.ndarray:
+    """With no key, the names of all arrays. `changed` keeps a newer file from an older result."""
+    try:
+        with np.load(path) as arrays:
+            return arrays[key] if key else np.array(arrays.files)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is no readable .npz of numbers: {error}") from error
 
-    @cache
+
+def image_in_array(path: Path) -> np.ndarray:
+    """The pixels that a path such as set.npz/train_images/7 stands for."""
+    with LOADING:
+        file = path.parents[1]
+        image = stored_array(file, path.parent.name, file.stat().st_ctime_ns)[int(path.name)]
+    has_bands_first = image.ndim == 3 and len(image) < image.shape[2]
+    return image.transpose(1, 2, 0) if has_bands_first else image
+
+
+def list_arrays(path: Path, column: str | None) -> Layout:
+    """An .npz of train_images, train_labels and so on."""
+
     def array(key: str) -> np.ndarray:
-        try:
-            with np.load(path) as arrays:
-                return arrays[key] if key else np.array(arrays.files)
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise InputError(f"{path} is no readable .npz of numbers: {error}") from error
+        return stored_array(path, key, path.stat().st_ctime_ns)
 
     def keys(*kinds: str) -> dict[str, str]:
         named = (key for key in array("").tolist() if set(kinds) & set(words(key)))
@@ -93,17 +113,9 @@ def list_arrays(path: Path, column: str | None) -> tuple[Layout, Callable[[str],
             advice = f"{path} gives images several labels. To score one, give --label-column 0"
         found[split] = given[:, 0].tolist() if given.shape[1] == 1 else [UNLABELLED] * shape[0]
     classes = sorted({label for split in found.values() for label in split} - {UNLABELLED})
-    number = {label: i for i, label in enumerate(classes)}
-    listing: Listing = {}
+    entries = []
     for split, key in images.items():
-        entries = [(f"{key}/{i}", number.get(y, UNLABELLED)) for i, y in enumerate(found[split])]
-        split = {"unlabelled": "train", "eval": "val"}.get(split, split)
-        listing[split] = listing.get(split, []) + entries
-
-    def pixels(name: str) -> np.ndarray:
-        key, _, row = name.rpartition("/")
-        image = array(key)[int(row)]
-        has_bands_first = image.ndim == 3 and len(image) < image.shape[2]
-        return image.transpose(1, 2, 0) if has_bands_first else image
-
-    return Layout("arrays", listing, [str(label) for label in classes], advice=advice), pixels
+        part = {"unlabelled": "train", "eval": "val"}.get(split, split)
+        cells = ("" if label == UNLABELLED else str(label) for label in found[split])
+        entries += [Entry(f"{key}/{i}", label, part) for i, label in enumerate(cells)]
+    return Layout(path, "arrays", entries, [*map(str, classes)], advice=advice)

@@ -1,105 +1,94 @@
 """A source's pixels are decoded once, kept in one file, and memory-mapped from then on."""
 
-import json
 import os
-from collections import Counter
-from dataclasses import replace
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from small_data_ssl.cli import InputError, note
-from small_data_ssl.data import Listing
-from small_data_ssl.disk import DECODED, atomic, digest, locked
-from small_data_ssl.images import UNLABELLED, Images, Reading, Splits
-from small_data_ssl.own.decoding import Opener, as_rgb, write_pixels
-from small_data_ssl.own.holdout import families, near_copies
-from small_data_ssl.own.layouts import Layout
+from small_data_ssl.cli import InputError
+from small_data_ssl.data import kept
+from small_data_ssl.disk import DECODED, atomic, digest
+from small_data_ssl.images import LOOK, UNLABELLED, Images, Likeness, Reading, Splits
+from small_data_ssl.own import check, copies
+from small_data_ssl.own.bundles import image_in_array
+from small_data_ssl.own.decoding import File, as_rgb, write_pixels
+from small_data_ssl.own.files import holder
+from small_data_ssl.own.table import Layout
+from small_data_ssl.tables import Row
 
 # Raise the number whenever the same file would give other pixels, or the report changes.
-DECODER = 5
+DECODER = 6
 
 
-def load_files(root: Path, layout: Layout, how: Reading) -> Splits:
-    version = [stamp(os.path.join(root, n)) for part in layout.splits.values() for n, _ in part]
-    return decode(root, version, layout, root.joinpath, how)
-
-
-def stamp(path: str | Path) -> tuple[int, int, int] | None:
+def stamp(path: str) -> tuple[int, int, int] | None:
     """Changes when the file does, even if a copy kept its size and its time of modification."""
     stat = os.stat(path) if os.path.exists(path) else None
     return stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
-def decode(source: Path, version: object, layout: Layout, opener: Opener, how: Reading) -> Splits:
-    """The layout's splits, memory-mapped from the cache. A new `version` rebuilds the cache."""
-    listing, size = layout.splits, how.size
-    by_split = {split: [name for name, _ in entries] for split, entries in listing.items()}
-    if not (names := [name for part in by_split.values() for name in part]):
+def open_image(root: Path, name: str) -> File:
+    path = root / name
+    return path if holder(str(path)) == str(path) else image_in_array(path)
+
+
+def mapped(path: Path, dtype: type, *shape: int) -> np.ndarray:
+    if path.stat().st_size != np.prod(shape) * np.dtype(dtype).itemsize:
+        raise InputError(f"{path} is damaged; delete it, and run this again")
+    return np.asarray(np.memmap(path, dtype, "r", shape=shape))
+
+
+def load(layout: Layout, how: Reading) -> Splits:
+    """The layout's splits. They are decoded again only if a file has changed."""
+    source, root, by_split = layout.source, layout.root, defaultdict(list)
+    for entry in sorted(layout.entries, key=lambda entry: entry.split == "unlabelled"):
+        if not entry.left_out:  # unlabeled/ follows the training images
+            by_split["train" if entry.split == "unlabelled" else entry.split].append(entry)
+    if not (names := [entry.file for entries in by_split.values() for entry in entries]):
         raise InputError(f"{source} holds no images")
-    choices = [choice for choice in (how.bands, how.scales is not None) if choice]
-    family = f"{size}px-{digest(str(source), *choices)}"
-    key = digest(by_split, version, how.scales, DECODER)
-    pixels_path = how.cache / DECODED / f"{family}-{key}.uint8"
-    report_path = pixels_path.with_suffix(".json")
-    if not (report_path.exists() and pixels_path.exists()):
-        with locked(pixels_path.with_name(family)):
-            if not (report_path.exists() and pixels_path.exists()):  # unless we waited for it
-                opener(names[0])  # any archive is opened now, and not by each thread
-                for old in pixels_path.parent.glob(f"{family}-*"):  # outdated, or left by a kill
-                    old.unlink()
-                with atomic(report_path) as report_file, atomic(pixels_path) as pixels_file:
-                    report = write_pixels(pixels_file, names, opener, source.name, how)
-                    if not report["keys"]:  # the fault may be this machine's, so keep no record
-                        cause = f"{names[0]}: {report['skipped'][names[0]]}"
-                        raise InputError(f"none of the images of {source} could be read; {cause}")
-                    thumbnails = np.array(report.pop("thumbnails")).reshape(-1, 16, 16, 3)
-                    report["copies"] = [] if layout.is_published else near_copies(thumbnails)
-                    report_file.write_text(json.dumps(report))
-    try:
-        report = json.loads(report_path.read_text())
-    except ValueError as error:
-        raise InputError(f"{report_path} is damaged; delete it, and run this again") from error
-    kept = {s: [e for e in listing[s] if e[0] not in report["skipped"]] for s in listing}
-    most = max(label for entries in listing.values() for _, label in entries)
-    layout = replace(layout, classes=layout.classes or [str(label) for label in range(most + 1)])
-    say_what_was_read(source, layout, kept, report)
-    if empty := [split for split in listing if listing[split] and not kept[split]]:
+    version = [*map(stamp, dict.fromkeys(holder(os.path.join(root, name)) for name in names))]
+    stem = f"{how.size}px-{digest(str(source), how.bands, how.scales is None)}"
+    path = how.cache / DECODED / f"{stem}-{digest(names, version, how.scales, DECODER)}.uint8"
+    looks_path, opener = path.with_suffix(".looks"), partial(open_image, root)
+
+    def decode() -> Row:
+        for old in path.parent.glob(f"{stem}-*"):  # these are outdated, or were left by a kill
+            old.unlink()
+        with atomic(path) as pixels, atomic(looks_path) as looks:
+            report = write_pixels(pixels, looks, names, opener, source.name, how)
+            if not report["keys"]:  # the fault may be this machine's, so keep no record
+                cause = f"{names[0]}: {report['skipped'][names[0]]}"
+                raise InputError(f"none of the images of {source} could be read; {cause}")
+        return report
+
+    report = kept(path.with_suffix(".json"), decode, path, looks_path)
+    read = {s: [e for e in part if e.file not in report["skipped"]] for s, part in by_split.items()}
+    check.say_what_was_read(layout, read, report, how.size)
+    if empty := [split for split in read if not read[split]]:
         raise InputError(f"none of the {empty[0]} images of {source} could be read")
-    counts = list(map(len, kept.values()))
-    if pixels_path.stat().st_size != sum(counts) * 3 * size * size:
-        raise InputError(f"{pixels_path} is damaged; delete it, and run this again")
-    store = np.asarray(np.memmap(pixels_path, np.uint8, "r")).reshape(-1, 3, size, size)
-    original = partial(as_rgb, opener, how._replace(scales=report["scales"]))
-    paths, labels = zip(*(entry for entries in kept.values() for entry in entries), strict=True)
-    family_of = families(report["keys"], report["copies"], [*map(layout.groups.get, paths)])
-    each = torch.tensor(labels), np.array(paths, object), torch.tensor(report["keys"]), family_of
-    about = layout.classes, report["scales"], original, layout.is_published, layout.advice
-    images = Images(*(store, rows := torch.arange(len(store)), *each, *about))
-    return {s: images[part] for s, part in zip(kept, rows.split(counts), strict=True) if len(part)}
-
-
-def say_what_was_read(source: Path, layout: Layout, kept: Listing, report: dict[str, Any]) -> None:
-    counts = ", ".join(f"{len(entries)} {split}" for split, entries in kept.items())
-    note(f"{source.name}: read as {layout.kind}: {counts} images; {len(report['skipped'])} skipped")
-    for split, entries in kept.items():
-        sizes = Counter(label for _, label in entries)
-        unlabelled = sizes.pop(UNLABELLED, 0)
-        parts = [f"{layout.classes[label]} {sizes[label]}" for label in sorted(sizes)]
-        if len(parts) > 40:
-            parts[5:] = [f"and so on, with {min(sizes.values())} to {max(sizes.values())} each"]
-        said = [f"{len(sizes)} class{'es' if len(sizes) > 1 else ''} ({', '.join(parts)})"]
-        said = (said if sizes else []) + ([f"{unlabelled} unlabelled"] if unlabelled else [])
-        note(f"  {split}: {' and '.join(said)}")
-    for what, names in layout.left_out.items():
-        places = sorted({"".join(name.removeprefix("../").partition("/")[:2]) for name in names})
-        if names:
-            more = " and others" if len(places) > 5 else ""
-            note(f"  left out: {len(names)} {what} ({', '.join(places[:5])}{more})")
-    for name, reason in report["skipped"].items():
-        note(f"warning: skipped {source / name}: {reason}")
-    for remark, affected in report["remarks"].items():
-        note(f"warning: {len(affected)} images, such as {source / affected[0]}, {remark}")
+    entries, keys = [entry for part in read.values() for entry in part], report["keys"]
+    families, likeness = torch.tensor(keys), None
+    if not layout.is_published:  # the search has its own file, so a failure loses no decoding
+        looks = mapped(looks_path, np.float32, len(keys), copies.WIDTH)
+        found = kept(path.with_suffix(".copies"), lambda: [x.tolist() for x in copies.search(looks)])
+        likeness = Likeness(looks[:, :LOOK], *map(np.array, found))
+        families = copies.families(keys, likeness, [entry.group for entry in entries])
+    number = {name: i for i, name in enumerate(layout.classes)}
+    images = Images(
+        store=mapped(path, np.uint8, len(keys), 3, how.size, how.size),
+        rows=torch.arange(len(keys)),
+        labels=torch.tensor([number.get(entry.label, UNLABELLED) for entry in entries]),
+        names=np.array([entry.file for entry in entries], object),
+        keys=torch.tensor(keys),
+        families=families,
+        classes=layout.classes,
+        scales=report["scales"],
+        original=partial(as_rgb, opener, how._replace(scales=report["scales"])),
+        is_published=layout.is_published,
+        advice=layout.advice,
+        likeness=likeness,
+    )
+    parts = images.rows.split([*map(len, read.values())])
+    return {split: images[part] for split, part in zip(read, parts, strict=True)}

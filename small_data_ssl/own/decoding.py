@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -14,7 +15,7 @@ from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from small_data_ssl.cli import InputError, extra, progress
 from small_data_ssl.images import Reading, content_key, square
-from small_data_ssl.own import scales, tiffs
+from small_data_ssl.own import copies, scales, tiffs
 from small_data_ssl.tables import Row
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit of our own
@@ -25,12 +26,17 @@ Opener = Callable[[str], File]  # from an image's name
 Decoded = Image.Image | np.ndarray  # 8-bit RGB; or deeper, (height, width, 1 or 3)
 
 
-def write_pixels(path: Path, names: list[str], opener: Opener, title: str, how: Reading) -> Row:
-    """Write each readable image as 3 x size x size bytes, and report on those with a problem."""
+def write_pixels(
+    path: Path, looks: Path, names: list[str], opener: Opener, title: str, how: Reading
+) -> Row:
+    """Write each readable image as 3 x size x size bytes, and its look to the file `looks`.
+
+    The report has each image's key, their sizes, and the images that had a problem.
+    """
     skipped: dict[str, str] = {}
     remarks: dict[str, list[str]] = {}
     deep: dict[str, list[tuple[int, str, scales.Extent]]] = {}  # by kind, with offset and name
-    keys, thumbnails, size = [], [], how.size
+    keys, thumbnails, sizes, size = [], [], Counter[tuple[int, int]](), how.size
     scaled = how._replace(scales=(used := dict(how.scales or {})))
 
     def first_look(name: str) -> tuple[Any, ...] | str:
@@ -41,41 +47,49 @@ def write_pixels(path: Path, names: list[str], opener: Opener, title: str, how: 
             image, remark = read(file, how.bands, name)
             if isinstance(image, Image.Image):
                 thumbnail = np.asarray(image.resize((16, 16), Image.Resampling.BILINEAR))
-                return key, thumbnail, remark, square(image, size), "8-bit", None
+                return key, image.size, thumbnail, remark, square(image, size), "8-bit", None
             small, thumbnail = (scales.resized(scales.as_floats(image), s) for s in (size, 16))
             thumbnail = np.broadcast_to(thumbnail, (16, 16, 3))
-            return key, thumbnail, remark, small, kind_of(image), scales.extent(image, small)
+            extent = scales.extent(image, small)
+            return key, image.shape[1::-1], thumbnail, remark, small, kind_of(image), extent
         except Exception as error:  # a damaged file can make a decoder raise almost anything
             is_the_files = getattr(error, "errno", None) in (None, errno.ENOENT, errno.EINVAL)
             if isinstance(error, InputError | MemoryError) or not is_the_files:
                 raise
             return str(error)
 
-    with open(path, "wb") as file, ThreadPool() as pool:
+    with open(path, "wb") as file, open(looks, "wb") as looks_file, ThreadPool() as pool:
         results = progress(pool.imap(first_look, names, 32), f"decoding {title}", total=len(names))
         for result, name in zip(results, names, strict=True):
             if isinstance(result, str):
                 skipped[name] = result
                 continue
-            key, thumbnail, remark, pixels, kind, extent = result
+            key, original_size, thumbnail, remark, pixels, kind, extent = result
             keys.append(key)
+            sizes[original_size] += 1
             thumbnails.append(thumbnail)
+            if len(thumbnails) == 1000:
+                looks_file.write(copies.looks_of(thumbnails).tobytes())
+                thumbnails.clear()
             if remark:
                 remarks.setdefault(remark, []).append(name)
             if extent:  # it waits until the source's scale is known
                 deep.setdefault(kind, []).append((file.tell(), name, extent))
             file.write(bytes(3 * size * size) if extent else pixels.tobytes())
+        looks_file.write(copies.looks_of(thumbnails).tobytes())
         for kind, waiting in deep.items():
             low, high, method = used.setdefault(kind, scales.choose([e for _, _, e in waiting]))
             remark = f"are {kind}: {low:g} became black and {high:g} white ({method})"
             remarks[remark] = [name for _, name, _ in waiting]
+            if beyond := [name for _, name, e in waiting if e.lowest > high or e.highest < low]:
+                remarks["lie wholly outside that range, and so are blank"] = beyond
             for offset, name, _ in progress(waiting, f"scaling {title}"):
                 file.seek(offset)
                 file.write(square(as_rgb(opener, scaled, name, size), size).tobytes())
         file.flush()
         os.fsync(file.fileno())
     report = {"skipped": skipped, "remarks": remarks, "scales": used, "keys": keys}
-    return report | {"thumbnails": thumbnails}
+    return report | {"sizes": sizes.most_common()}
 
 
 def as_rgb(opener: Opener, how: Reading, name: str, size: int | None = None) -> Image.Image:

@@ -10,26 +10,28 @@ from itertools import compress
 from pathlib import Path
 
 from small_data_ssl.cli import InputError, note
-from small_data_ssl.own.files import is_image
-from small_data_ssl.own.names import IMAGE_WORDS, Conflict, are_numbered, split_named, words
-from small_data_ssl.tables import read_table
+from small_data_ssl.own.files import TABLES, is_image
+from small_data_ssl.own.names import IMAGE_WORDS, Conflict, split_named, words
+from small_data_ssl.own.table import is_our_table
+from small_data_ssl.tables import NUMBER, read_table
 
-TABLES = (".csv", ".tsv", ".jsonl", ".txt")
 LISTS = re.compile(r"(trainval)? ?(file)? ?(list|labels?|annotations?)?")  # which .txt are tables
-PREDICTIONS = ("file", "label", "confidence")  # what probe.py --predict writes: no true labels
+PREDICTIONS = ["file", "label", "confidence"]  # what probe.py --predict writes: no true labels
 ID_WORDS = IMAGE_WORDS | {"id", "imageid", "file", "filename", "filepath", "name", "path"}
-LABEL = r"(label|class|category|target)(s|es)?( ?(name|id))?"  # the headings of such columns
-GROUP = r"(patient|subject|case|slide|group)s? ?(id|no|number|name)?"
+ONE_HOT = "one column for each class"
+LABEL = rf"(label|class|category|target)(s|es)?( ?(name|id))?|{ONE_HOT}"  # such columns' headings
+GROUP = r"(patient|subject|case|slide|group)s? ?(u?id|no|number|name)?"
+GROUP += r"|(person|participant|lesion|donor) ?u?id"
 SPLIT = r"(data ?)?(split|set|subset|partition|usage|phase)s?"
 YES, NO = {"1", "true", "yes"}, {"0", "false", "no"}
 WHOLE = re.compile(r"0*([0-9]+)(?:[.,]0+)?")
-ONE_HOT = "one column for each class"
 
 Column = dict[str, str]  # image -> its cell
+Find = Callable[[str], list[str]]  # a cell -> the images that it may mean
 
 
 def plain(name: str) -> str:
-    """As people mean it, whatever its case, its spaces and the way its accents are stored."""
+    """A name without its case, its spare spaces and the way in which its accents are stored."""
     return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
 
 
@@ -52,50 +54,62 @@ def is_table(name: str) -> bool:
     return bool(LISTS.fullmatch(split_named(stem)[1])) if suffix == ".txt" else suffix in TABLES
 
 
-class Finder:
-    """From a cell to the images that it may mean. One of the two paths must end with the other."""
+def finder(names: Iterable[str], home: str) -> Find:
+    """A cell means an image if one of the two paths ends with the other."""
+    by_ending, by_path = defaultdict(list), defaultdict(list)
+    for name in names:
+        by_path[parts := key(home + name)].append(name)
+        for start in range(len(parts)):
+            by_ending[parts[start:]].append(name)
 
-    def __init__(self, names: Iterable[str], home: str) -> None:
-        self.by_ending: dict[tuple[str, ...], list[str]] = defaultdict(list)
-        self.by_path: dict[tuple[str, ...], list[str]] = defaultdict(list)
-        for name in names:
-            self.by_path[parts := key(home + name)].append(name)
-            for start in range(len(parts)):
-                self.by_ending[parts[start:]].append(name)
-
-    def __call__(self, cell: str) -> list[str]:
+    def find(cell: str) -> list[str]:
         parts = key(cell)
-        longer = (self.by_path.get(parts[start:]) for start in range(len(parts)))
-        return self.by_ending.get(parts) or next(filter(None, longer), [])
+        longer = (by_path.get(parts[start:]) for start in range(len(parts)))
+        return by_ending.get(parts) or next(filter(None, longer), [])
+
+    return find
+
+
+def tidy(cells: list[str]) -> list[str]:
+    """1, 1.0 and 1,0 are one value, and N/A is none. So is NA, if it stands among numbers."""
+    distinct = dict.fromkeys(cells)
+    has_words = any(not re.fullmatch(f"{NUMBER}|NA|", cell) for cell in distinct)
+    missing = ("N/A", "#N/A", "NaN", "nan", "" if has_words else "NA")
+    whole = ("" if c in missing else re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", c) for c in distinct)
+    return [*map(dict(zip(distinct, one_spelling(whole), strict=True)).__getitem__, cells)]
 
 
 class Sheet:
     """One table, with its rows matched to images. `splits` is what the folders say of those."""
 
-    def __init__(self, root: Path, name: str, find: Finder, splits: dict[str, str]) -> None:
+    def __init__(self, root: Path, name: str, find: Find, splits: Column) -> None:
         self.name, self.find, self.folder_splits = name, find, splits
         self.path = Path(os.path.normpath(root / name))
-        self.is_submission = "submission" in self.path.stem.lower()
-        self.split = "test" if self.is_submission else split_named(self.path.stem)[0]
-        self.has_split_folder = bool(self.split) and self.split in splits.values()
-        self.advice = ""  # for a probe, if its images have several labels
         _, header, numbered = read_table(self.path)
         rows = [[cell.strip() for cell in row] for row in numbered.values()]
-        first = header[0] if header else ""  # if it names an image, the table has no header
-        if is_image(first) or (find(first) and not ID_WORDS & set(words(first)[-1:])):
+        self.is_ours, first = is_our_table(header), header[0] if header else ""
+        stem = "" if self.is_ours else self.path.stem
+        self.is_submission = "submission" in stem.lower()
+        self.split = "test" if self.is_submission else split_named(stem)[0]
+        self.has_split_folder = bool(self.split) and self.split in splits.values()
+        self.advice = ""  # for a probe, if its images have several labels
+        is_row = is_image(first) or (find(first) and not ID_WORDS & set(words(first)[-1:]))
+        if is_row and not self.is_ours:  # the table has no header
             header, rows = [f"column{i + 1}" for i in range(len(header))], [header, *rows]
         self.header = header
-        ids = self.id_column(rows)
+        ids = [*map(plain, header)].index("file") if self.is_ours else self.id_column(rows)
         self.split_column = self.find_split_column(rows, ids)
-        self.others = [i for i, name in enumerate(header) if name and i != ids]
         pairs = [(self.image_of(row[ids], row), row) for row in rows]
         self.rows = [(image, row) for image, row in pairs if image]
         self.images = [image for image, _ in self.rows]
+        others = (i for i, name in enumerate(header) if name and i not in (ids, self.split_column))
+        read = list if self.is_ours else tidy
+        self.columns = {header[i]: read([row[i] for _, row in self.rows]) for i in others}
         if strays := [row[ids] for image, row in pairs if not image]:
             note(f"{self.path}: {len(strays)} rows have no image, such as '{strays[0]}'")
 
     def id_column(self, rows: list[list[str]]) -> int:
-        """The one that names most images. Bare numbers count only under a heading such as `id`."""
+        """The column that names most images. Bare numbers count only under a heading such as `id`."""
         found = []
         for i, heading in enumerate(self.header):
             cells = {row[i] for row in rows}
@@ -110,7 +124,7 @@ class Sheet:
         return -max(column for column in found if column[2] > most / 2)[3]
 
     def find_split_column(self, rows: list[list[str]], ids: int) -> int | None:
-        """One that is named so, one of train and test under any name, or one such as is_valid."""
+        """A column headed `split` or `is_valid`, or any column whose cells say train and test."""
         for i, heading in ((i, heading) for i, heading in enumerate(self.header) if i != ids):
             cells = Counter(row[i].lower() for row in rows if row[i])
             named = {cell: split_named(cell) for cell in cells}
@@ -133,7 +147,7 @@ class Sheet:
         return split_named(cell)[0]
 
     def image_of(self, cell: str, row: list[str]) -> str | None:
-        """Of several, that in the row's split, by the table, or in a folder that either names."""
+        """If several images fit, the row's split decides, and then the names of their folders."""
         if not (found := self.find(cell)):
             return None
         split, folder = self.split_in(row), self.name.removesuffix(self.path.name)
@@ -152,60 +166,51 @@ class Sheet:
             raise Conflict(f"{self.path}: '{cell}' could be {found[0]} or {found[1]}", "folder1")
         return found[0] if found else None
 
-    def cells(self, i: int) -> list[str]:
-        """1, 1.0 and 1,0 are one class, and NA is none."""
-        cells = (re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", row[i]) for _, row in self.rows)
-        return one_spelling("" if c in ("NA", "N/A", "#N/A", "NaN", "nan") else c for c in cells)
-
     def under(self, heading: str) -> dict[str, list[str]]:
-        found = (i for i in self.others if plain(self.header[i]) == plain(heading))
-        return {self.header[i]: self.cells(i) for i in found}
+        return {name: c for name, c in self.columns.items() if plain(name) == plain(heading)}
 
     def choices(self) -> dict[str, list[str]]:
-        """The columns that could be the label: those named so, or else those whose cells repeat."""
-        if self.is_submission or tuple(self.header) == PREDICTIONS:
+        """The columns that could be the label: those named so, or else all that say nothing."""
+        if self.is_submission or self.header == PREDICTIONS:
             return {}
-        usable = (i for i in self.others if not re.fullmatch(SPLIT, self.header[i], re.I))
-        columns = {self.header[i]: self.cells(i) for i in usable if i != self.split_column}
+        columns = {n: c for n, c in self.columns.items() if not is_named(n, f"{SPLIT}|{GROUP}")}
         if named := {n: c for n, c in columns.items() if is_named(n, LABEL)}:
             first = min(named, key=lambda n: "".join(named[n]).isdigit())  # names, not numbers
-            is_one = all(agree(named[first], c) and agree(c, named[first]) for c in named.values())
+            is_one = all(are_same_classes(named[first], cells) for cells in named.values())
             return {first: named[first]} if is_one else named
         if len(columns) > 1 and all(set(cells) <= {"0", "1"} for cells in columns.values()):
             rows = zip(*columns.values(), strict=True)
             return {ONE_HOT: ["\0".join(compress(columns, map(int, row))) for row in rows]}
-        found = {n: c for n, c in columns.items() if 1 < len(set(c) - {""}) <= 0.6 * len(c)}
-        return {n: c for n, c in found.items() if not is_named(n, GROUP)} or found
+        return {name: cells for name, cells in columns.items() if any(cells)}
 
-    def groups(self, heading: str | None, labels: Column) -> Column:
-        """From the column of that heading, or else from one named so that is not the label."""
-        for name in [heading] if heading else (h for h in self.header if is_named(h, GROUP)):
-            for cells in self.under(name).values() if heading != "none" else ():
-                groups = dict(zip(self.images, cells, strict=True))
-                if heading or any(labels.get(image) != g for image, g in groups.items() if g):
-                    note(f"{self.path}: each {name} stays on one side of a split")
-                    return groups
-        return {}
+    def named_labels(self) -> list[str]:
+        """The choices that say that they are labels. A list of "path label" says so too."""
+        is_list = self.header == ["column1", "column2"]
+        return [name for name in self.choices() if is_list or is_named(name, LABEL)]
 
-    def labels(self, heading: str | None, classes: Collection[str] = ()) -> Column:
-        """From the column of that heading, or that holds those classes, or the only choice.
+    def labels(self, heading: str, classes: Collection[str] = ()) -> Column:
+        """The labels under that heading, or else in the only choice that holds those classes.
 
         Where images have several labels, the heading `label=ash` asks which of them have ash.
         """
         one = ""
-        if heading and "=" in heading and not self.under(heading):
+        if "=" in heading and not self.under(heading):
             heading, _, one = heading.rpartition("=")
         choices = self.under(heading) if heading and not self.is_submission else self.choices()
         if known := {*map(plain, classes)}:
             choices = {name: c for name, c in choices.items() if known & {*map(plain, c)}}
         if len(choices) > 1:
-            what = f"{self.path}: the label could be {' or '.join(choices)}"
-            raise Conflict(what, *choices, "none")
+            raise Conflict(f"no heading of {self.path} says which is the label", *choices, "none")
         found: dict[str, set[str]] = defaultdict(set)
         for name, cells in choices.items():
-            between = separator(set(cells))
+            if not one and is_measurement(cells, is_named=name in self.named_labels()):
+                what = f"{name} in {self.path} has {len(set(cells))} values, so it is a measurement"
+                way = "probe.py --export writes features to fit a regression on"
+                raise Conflict(f"{what} or free text, and not a class. {way}", "none")
+            between = "\0" if self.is_ours else separator(set(cells))
+            parts = {cell: [*filter(None, re.split(between, cell))] for cell in set(cells)}
             for image, cell in zip(self.images, cells, strict=True):
-                found[image].update(filter(None, re.split(between, cell)))
+                found[image].update(parts[cell])
             if one:
                 has = {image for image in found if plain(one) in map(plain, found[image])}
                 return {image: one if image in has else f"not {one}" for image in found}
@@ -219,21 +224,21 @@ class Sheet:
             note(f"{self.path}: {sum(map(len, found.values()))} labels, from {name}")
         return {image: label for image, labels in found.items() for label in labels}
 
-    def contradicts(self, folders: Column) -> str | None:
-        """A likely label that cuts across the class folders, if no column bears those out."""
-        own, classes = [folders[image] for image in self.images], set(folders.values())
-        if len(set(own)) == 1:  # it divides one folder, which may be the whole set
-            is_all = len(set(self.images)) > 0.8 * len(folders) or are_numbered(classes)
-            dividing = (name for name, cells in self.choices().items() if len(set(cells)) > 1)
-            return next((name for name in dividing if is_all and len(classes) > 1), None)
-        if any(agree(own, self.cells(i)) and agree(self.cells(i), own) for i in self.others):
-            return None
-        across = (n for n, c in self.choices().items() if not agree(own, c) and not agree(c, own))
-        return next((n for n in across if are_numbered(classes) or is_named(n, LABEL)), None)
+
+def is_measurement(cells: list[str], is_named: bool) -> bool:
+    """Over 20 values, which have fractions, or rarely repeat and are not headed as labels."""
+    values = set(cells) - {""}
+    are_numbers = all(re.fullmatch(NUMBER, value) for value in values)
+    has_fractions = are_numbers and any(re.search("[.,]", value) for value in values)
+    rarely_repeat = len(values) > len(cells) * (0.3 if are_numbers else 0.9)
+    return len(values) > 20 and (has_fractions or (rarely_repeat and not is_named))
 
 
 def separator(cells: set[str]) -> str:
-    """What parts a cell's labels. "ash,elm" is two if those recur; "tench, Tinca tinca" is one."""
+    """What separates the labels within a cell.
+
+    "ash,elm" is two labels if those occur in other cells too. "tench, Tinca tinca" is one.
+    """
     counts = Counter(part for cell in cells for part in set(re.split(" *[,;|] *", cell)))
     for between, known in (" *[,;|] *", {p for p in counts if counts[p] > 1}), (" ", cells):
         lists = [parts for cell in cells if len(parts := re.split(between, cell)) > 1]
@@ -246,6 +251,6 @@ def is_named(heading: str, pattern: str) -> bool:
     return bool(re.fullmatch(pattern, " ".join(words(heading))))
 
 
-def agree(first: list[str], second: list[str]) -> bool:
-    """Whether a row's cell in the first column tells its cell in the second."""
-    return len(set(zip(first, second, strict=True))) == len(set(first))
+def are_same_classes(first: list[str], second: list[str]) -> bool:
+    """Whether two columns divide the rows in the same way, whatever they call the parts."""
+    return len(set(zip(first, second, strict=True))) == len(set(first)) == len(set(second))

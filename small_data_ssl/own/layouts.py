@@ -1,112 +1,107 @@
-"""Any folder -> the split and the class of each image. docs/data.md states the rules."""
+"""Any folder or table -> the split and the class of each image. docs/data.md states the rules."""
 
-import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import permutations
 from pathlib import Path
 
 from small_data_ssl.cli import InputError, note
-from small_data_ssl.data import CIFAR_CLASSES, Listing
-from small_data_ssl.images import UNLABELLED, Reading
-from small_data_ssl.own.files import all_files, files_in, is_image, subfolders
-from small_data_ssl.own.labels import Column, Finder, Sheet, is_table, one_spelling
+from small_data_ssl.data import CIFAR_CLASSES
+from small_data_ssl.images import Reading
+from small_data_ssl.own.files import all_files, files_of, is_image
+from small_data_ssl.own.groups import find_groups
+from small_data_ssl.own.labels import Column, Sheet, are_same_classes, finder, is_table, one_spelling
 from small_data_ssl.own.masks import find_masks
-from small_data_ssl.own.names import Conflict, Folder, folder_classes, folder_splits
-from small_data_ssl.tables import read_table
+from small_data_ssl.own.names import Conflict, are_numbered, folder_classes, folder_splits
+from small_data_ssl.own.table import Entry, Layout
 
-Folders = dict[str, Folder]  # image -> its folder, less any split's name
-
-
-@dataclass
-class Layout:
-    """A source's images, with what there is to say about them."""
-
-    kind: str
-    splits: Listing
-    classes: Sequence[str] = ()  # by default, the labels' numbers
-    left_out: dict[str, list[str]] = field(default_factory=dict)  # what they are -> files
-    groups: Column = field(default_factory=dict)  # image -> its patient, slide or the like
-    is_published: bool = False
-    advice: str = ""  # for a probe, if images have several labels
+BY_FOLDER = re.compile("folder[1-9s]")  # the values of --label-column that name no column
 
 
-def unwrap(folder: Path) -> Path:
-    """Go down through folders that only hold one other folder."""
-    while len(inside := subfolders(folder)) == 1:
-        if is_vtab_task(folder) or any(map(is_image, files_in(folder))):
-            break
-        folder = inside[0]
-    return folder
+def list_our_table(path: Path, how: Reading) -> Layout:
+    """A table that prepare.py wrote, with any corrections. No folder's name counts here."""
+    sheet = Sheet(path.parent, path.name, lambda cell: [cell] if cell else [], {})
+    column = how.label_column or "label"
+    splits = {image: sheet.split_in(row) or "train" for image, row in sorted(sheet.rows)}
+    labels = {} if column == "none" else sheet.labels(column)
+    if how.label_column not in (None, "none") and not (labels or sheet.advice):
+        raise InputError(f"{path} has no labels under '{column}'; leave out --label-column")
+    (reasons,) = sheet.under("left_out").values()
+    left_out = dict(zip(sheet.images, reasons, strict=True))
+    were_folders = all(f"/{label}/" in f"/{name}" for name, label in labels.items())
+    kind = "a table of class folders" if labels and were_folders else "a table"
+    return arrange(path, kind, splits, labels, left_out, [sheet], how)
 
 
-def is_vtab_task(folder: Path) -> bool:
-    return any((folder / f"{name}.txt").exists() for name in ("train800", "train800val200"))
-
-
-def list_folder(root: Path, how: Reading, table: str = "", above: Sequence[str] = ()) -> Layout:
-    """`table` is one that was given as the source, and the files `above` lie in wrappers."""
-    column, files = how.label_column or "", [*above, *all_files(root)]
-    images = [name for name in files if is_image(name)]
-    masks = find_masks(root, images)
-    images = [name for name in images if name not in masks]
-    images += named_outside(root, table) if table else []
-    parent = {name: tuple(name.split("/")[:-1]) for name in images}
+def list_folder(source: Path, how: Reading, above: Sequence[str] = ()) -> Layout:
+    """The source is a folder, or a table of its images. The files `above` lie in its wrappers."""
+    root, table = (source, "") if source.is_dir() else (source.parent, source.name)
+    files = files_of(source) if table else [*above, *all_files(root)]
+    column, doubt = how.label_column or "", ""
+    level = column if BY_FOLDER.fullmatch(column) else ""
+    masks, likely = find_masks(root, images := [name for name in files if is_image(name)])
+    masks |= likely
+    parent = {name: tuple(name.split("/")[:-1]) for name in images if name not in masks}
     places = folder_splits(set(parent.values()))
-    splits = {name: places[parent[name]][0] for name in images}
-    sheets = tables_in(root, files, splits, table, column)
-    splits = find_splits(root, splits, sheets, table)
-    folders = {name: places[parent[name]][1] for name in images if splits[name]}
-    labels, kind = find_labels(root, splits, folders, sheets, column, table)
-    layout = arrange(root, kind, splits, labels)
-    layout.advice = max((sheet.advice for sheet in sheets), default="")
-    layout.groups = {k: v for s in sheets for k, v in s.groups(how.group_column, labels).items()}
-    if how.group_column not in (None, "none") and not layout.groups:
-        raise InputError(f"{root} has no table with groups under '{how.group_column}'")
-    sizes = [len(layout.splits.get(split, ())) for split in ("train", "test")]
-    layout.is_published = (layout.classes, sizes) == (CIFAR_CLASSES, [50_000, 10_000])
+    splits = {name: places[folder][0] for name, folder in parent.items()}
+    sheets, labels, kind = [], {}, "images without labels"
+    try:
+        sheets = tables_in(root, files, splits, table, is_settled=bool(level) or column == "none")
+        splits = find_splits(splits, sheets, table)
+        folders = {name: places[parent[name]][1] for name in parent if splits[name]}
+        if level or not (table or column == "none" or (column and sheets)):
+            labels = folder_classes(splits, folders, level)
+            kind = "class folders" if labels else kind
+        if not level and column != "none":
+            usable = [sheet for sheet in sheets if table in ("", sheet.name)]
+            if more := table_labels(usable, column, labels, splits):
+                labels, kind = more | labels, "class folders and " * bool(labels) + "a label table"
+            if "NA" in more.values():
+                doubt = "the label NA could be a class or a missing value. The draft makes it a class"
+    except Conflict as conflict:
+        doubt, splits = str(conflict), {name: splits[name] or "train" for name in parent}
+        if BY_FOLDER.fullmatch(first := "".join(conflict.columns[:1])):
+            labels = folder_classes(splits, {n: places[parent[n]][1] for n in parent}, first)
+    if column not in ("", "none") and not (doubt or labels or any(s.advice for s in sheets)):
+        has = "".join(f"; {s.name} has {', '.join(s.header)}" for s in sheets[:3])
+        raise InputError(f"{root} has no labels under '{column}'{has}")
+    if likely and not doubt:
+        doubt = f"{len(likely)} files, such as {min(likely)}, seem to be masks, but no name says so"
+        doubt += ". The draft leaves them out"
     used = {sheet.name for sheet in sheets}
-    outside = [name for name in images if not splits[name]]
-    layout.left_out = {
-        "masks": sorted(masks),
-        "images with no row" if table else "images outside the splits": outside,
-        "files that are no images": [n for n in files if not is_image(n) and n not in used],
-    }
+    left_out = {name: "not an image" for name in files if not is_image(name) and name not in used}
+    left_out |= {n: "no row" if table else "outside the splits" for n in parent if not splits[n]}
+    left_out |= dict.fromkeys(sorted(masks), "a mask")
+    layout = arrange(source, kind, splits, labels, left_out, sheets, how)
+    layout.doubt = doubt or layout.doubt
     return layout
 
 
-def named_outside(root: Path, table: str) -> list[str]:
-    """A table that is the source may also give paths that leave its folder."""
-    cells = (cell.strip() for row in read_table(root / table).rows.values() for cell in row)
-    paths = {os.path.normpath(root / c.replace("\\", "/")) for c in cells if is_image(c)}
-    outside = (path for path in paths if not path.startswith(f"{root}{os.sep}"))
-    return sorted(Path(os.path.relpath(p, root)).as_posix() for p in outside if os.path.isfile(p))
-
-
-def tables_in(root: Path, files: list[str], splits: Column, table: str, column: str) -> list[Sheet]:
-    """The tables that name these images. One that names none is passed over, and the cause said."""
+def tables_in(
+    root: Path, files: list[str], splits: Column, table: str, is_settled: bool
+) -> list[Sheet]:
+    """The tables that name these images. For any other table, a warning gives the cause."""
     stems = {name.rpartition(".")[0].rpartition("/")[2] for name in splits}
-    names = [n for n in files if n == table or (is_table(n) and Path(n).stem not in stems)]
+    names = [n for n in files if n != table and is_table(n) and Path(n).stem not in stems]
+    names = sorted([*names, table]) if table else names
     home = f"{root.name}/" if any(name.startswith("../") for name in names) else ""
-    find, sheets, causes = Finder(splits if names else (), home), [], []
-    is_settled = table or re.fullmatch("none|folder[1-9]", column)
+    find, sheets, causes = finder(splits if names else (), home), [], []
     for name in names:
         try:
-            sheets.append(Sheet(root, name, find, splits))
+            if (sheet := Sheet(root, name, find, splits)).is_ours:
+                raise InputError(f"{sheet.path} counts only if it is given as --data")
+            sheets.append(sheet)
         except InputError as error:
-            if name == table or (isinstance(error, Conflict) and not is_settled):
+            if name == table or (isinstance(error, Conflict) and not (is_settled or table)):
                 raise
             causes.append(error)
-    if causes and column and not (sheets or is_settled):
-        raise causes[0]
     for cause in causes[:3]:
         note(f"warning: not using a table: {cause}")
     return sheets
 
 
-def find_splits(root: Path, by_folder: Column, sheets: list[Sheet], table: str) -> Column:
+def find_splits(by_folder: Column, sheets: list[Sheet], table: str) -> Column:
     """Each image's split, or '' if it is left out. What anything holds out is never trained on."""
     splits, named = dict(by_folder), [sheet for sheet in sheets if sheet.split]
     for sheet, other in permutations(named, 2):  # a test.csv of every image is no split
@@ -121,8 +116,7 @@ def find_splits(root: Path, by_folder: Column, sheets: list[Sheet], table: str) 
     is_strict = bool(table) or has_list or "train" in by_folder.values()
     sizes = Counter(splits.values())
     if not (is_strict or sizes["train"]) and 0 < 10 * sizes[""] < len(splits):
-        left = f"{sizes['']} of {len(splits)} images"
-        raise Conflict(f"the splits of {root} leave {left} to train on")
+        raise Conflict(f"its splits leave {sizes['']} of {len(splits)} images to train on")
     for name, split in splits.items():
         if table and split in ("", "train") and name not in listed:
             splits[name] = ""
@@ -133,65 +127,50 @@ def find_splits(root: Path, by_folder: Column, sheets: list[Sheet], table: str) 
     return splits
 
 
-def find_labels(
-    root: Path, splits: Column, folders: Folders, sheets: list[Sheet], column: str, table: str
-) -> tuple[Column, str]:
-    """Each image's class, and the layout's name. Class folders come before tables."""
+def table_labels(sheets: list[Sheet], column: str, by_folder: Column, splits: Column) -> Column:
+    """The labels that tables give. Class folders come first, unless a table contradicts them."""
     labels: Column = {}
-    level = re.fullmatch("folder([1-9])", column)
-    if level or not (table or column == "none" or (column and sheets)):
-        by_split = defaultdict(set)
-        for name, folder in folders.items():
-            by_split[splits[name]].add(folder)
-        found = folder_classes(root, by_split, int(level[1]) if level else None)
-        labels = {n: found[splits[n], f] for n, f in folders.items() if (splits[n], f) in found}
-    classes, kind = set(labels.values()), "class folders" if labels else "images without labels"
-    sheets = [s for s in sheets if not level and column != "none" and table in ("", s.name)]
+    classes, has_named = set(by_folder.values()), any(sheet.named_labels() for sheet in sheets)
     for sheet in sheets:
-        if sheet.images and not any(map(splits.get, sheet.images)) and sheet.choices():
-            what = f"{sheet.images[0]} and others, which lie outside the splits of {root}"
-            raise InputError(f"{sheet.path} labels {what}. Give --data that table, or one folder")
-        if classes and all(image in labels for image in sheet.images):
-            if rival := sheet.contradicts(labels):
-                what = f"the classes of {root} could be its folders or a column of {sheet.name}"
-                raise Conflict(what, "folder1", rival)
+        own = [by_folder.get(image, "") for image in sheet.images]
+        if not any(map(splits.get, sheet.images)):  # such as a table of the classes and their icons
+            note(f"warning: {sheet.path} lists no image of the splits; to use it, give it as --data")
+        elif all(own):
+            rivals = sheet.choices() if are_numbered(classes) else sheet.named_labels()
+            if rivals and not any(are_same_classes(own, c) for c in sheet.columns.values()):
+                what = f"the classes could be its folders, or a column of {sheet.name}"
+                raise Conflict(what, *rivals, "folder1")
             note(f"{sheet.path}: the folders give the classes; --label-column would take a column")
-        elif more := sheet.labels(column, classes):
-            for image in (i for i in more if not classes and labels.get(i, more[i]) != more[i]):
-                raise Conflict(f"{sheet.path} and another table disagree about {image}")
-            labels, kind = more | labels, "class folders and " * bool(classes) + "a label table"
-        elif sheet.others:
-            note(sheet.advice or f"{sheet.path} gives no labels under {', '.join(sheet.header)}")
-    if column not in ("", "none") and not (labels or any(sheet.advice for sheet in sheets)):
-        has = f"; its columns are {', '.join(sheets[0].header)}" if sheets else ""
-        raise InputError(f"{root} has no labels under '{column}'{has}")
-    if column not in ("", "none") and not (level or sheets):
-        note(f"warning: {root} has no table, so --label-column is not used")
-    sizes = Counter(label for name, label in labels.items() if splits[name] == "train")
-    if len(top := sizes.most_common(2)) > 1 and classes and not level:
-        (large, many), (small, few) = top
-        if few < 5 and many >= 20 * few:
-            what = f"{large}/ has {many} images and {small}/ only {few}"
-            raise Conflict(f"the folders of {root} look like no classes: {what}", "folder1", "none")
-    listed = {image for sheet in sheets for image in sheet.images}
-    if sheets and (rowless := [name for name in folders if name not in listed]):
-        note(f"{root}: {len(rowless)} images have no row, such as {rowless[0]}")
-    return labels, kind
+        elif column or sheet.named_labels() or not has_named:
+            for image, label in sheet.labels(column, classes).items():
+                if labels.setdefault(image, label) != label and not classes:
+                    raise Conflict(f"{sheet.path} and another table disagree about {image}")
+    return labels
 
 
-def arrange(root: Path, kind: str, splits: dict[str, str], labels: Column) -> Layout:
-    """Classes are numbered in sorted order. unlabeled/ follows the training images."""
-    names = [name for name in labels if splits[name] not in ("", "unlabelled")]
-    names.sort(key=lambda name: splits[name] != "train")  # so that its spellings are kept
+def arrange(
+    source: Path,
+    kind: str,
+    splits: Column,
+    labels: Column,
+    left_out: Column,
+    sheets: list[Sheet],
+    how: Reading,
+) -> Layout:
+    """Classes are in sorted order: folders as text, and a table's numbers by their values."""
+    used = {name: split for name, split in splits.items() if not left_out.get(name)}
+    names = [name for name in labels if used.get(name) not in (None, "unlabelled")]
+    names.sort(key=lambda name: used[name] != "train")  # so that its spellings are kept
     labels = dict(zip(names, one_spelling(labels[name] for name in names), strict=True))
     classes = sorted(set(labels.values()))
     if "folders" not in kind and all(name.isdecimal() for name in classes):
         classes.sort(key=int)
-    if unseen := set(classes) - {c for name, c in labels.items() if splits[name] == "train"}:
-        note(f"warning: {root} has classes with no training images: {sorted(unseen)}")
-    number = {name: i for i, name in enumerate(classes)}
-    listing: Listing = defaultdict(list)
-    for name in sorted(filter(splits.get, splits), key=lambda name: splits[name] == "unlabelled"):
-        split = "train" if splits[name] == "unlabelled" else splits[name]
-        listing[split].append((name, number.get(labels.get(name, ""), UNLABELLED)))
-    return Layout(kind + (", in splits" if len(listing) > 1 else ""), dict(listing), classes)
+    listed = {image for sheet in sheets for image in sheet.images}
+    if sheets and (rowless := [name for name in used if name not in listed]):
+        note(f"{source}: {len(rowless)} images have no row, such as {rowless[0]}")
+    groups, doubt = find_groups(sheets, how.group_column, labels)
+    columns = labels, splits, groups, left_out
+    entries = [Entry(name, *(c.get(name, "") for c in columns)) for name in splits | left_out]
+    sizes, advice = Counter(used.values()), max((sheet.advice for sheet in sheets), default="")
+    is_cifar = (classes, sizes["train"], sizes["test"]) == (CIFAR_CLASSES, 50_000, 10_000)
+    return Layout(source, kind, entries, classes, is_cifar, advice, doubt)

@@ -7,41 +7,40 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from small_data_ssl.own.names import split_named, words
+from small_data_ssl.own.names import IMAGE_WORDS, split_named, words
 from small_data_ssl.own.tiffs import require_room
 
 MASK = r"masks?|labels?|ann(otation)?s?|seg(mentation)?s?|trimaps?|gts?|ground[ _-]?truths?"
 ENDING = re.compile(rf"[ _.-]({MASK})([ _.-]?[0-9]+)?$")
-NEGATIONS = {"no", "non", "not", "with", "without"}
 
 
-def find_masks(root: Path, names: list[str]) -> set[str]:
-    """A folder or an ending names them so. But `mask` and `Ford GT` can be classes, so they must
-    also look like masks or, if the name says nothing else, have images of their own names."""
+def find_masks(root: Path, names: list[str]) -> tuple[set[str], set[str]]:
+    """The files whose names say that they are masks, and those that only seem to be masks.
+
+    x_mask.png beside x.png says so, and so does masks/ beside images/. Elsewhere, `label` or
+    `Ford GT` may be a class, so its files must also look like masks while the others do not.
+    """
     stems = {name: name.rpartition("/")[2].rpartition(".")[0].lower() for name in names}
     signs = {folder: sign_in(folder) for folder in {name.rpartition("/")[0] for name in names}}
-    is_negated = any(NEGATIONS & set(words(f)) and "mask" in f.lower() for f in signs)
-    groups: dict[str, list[str]] = defaultdict(list)
+    signed: dict[str, list[str]] = defaultdict(list)
     for name, stem in stems.items():
-        ending = ENDING.search(stem)
-        groups[signs[name.rpartition("/")[0]] or (f"*{ending[1]}" if ending else "")].append(name)
-    unsigned = groups.pop("", [])
-    images, masks = {stems[name] for name in unsigned}, flat_twins(root, unsigned)
-    for sign, group in groups.items():
-        is_paired = sum(ENDING.sub("", stems[name]) in images for name in group) > len(group) / 2
-        is_plain = sign[0] == "*" or (sign != "mask" and re.fullmatch(MASK, split_named(sign)[1]))
-        if (is_paired and is_plain) or (images and not is_negated and are_flat(root, group)):
-            masks.update(group)
-    return masks
-
-
-def flat_twins(root: Path, names: list[str]) -> set[str]:
-    """x.png beside x.jpg, where the files of one suffix look like masks and the others do not."""
-    counts, twins = Counter(name.rpartition(".")[0] for name in names), defaultdict(list)
-    for name in (name for name in names if counts[name.rpartition(".")[0]] > 1):
-        twins[name.rpartition(".")[2].lower()].append(name)
-    flat = [group for group in twins.values() if are_flat(root, group)]
-    return {name for group in flat for name in group if len(flat) < len(twins)}
+        signed["*" if ENDING.search(stem) else signs[name.rpartition("/")[0]]].append(name)
+    plain, folders = signed.pop("", []), [folder for folder in signs if not signs[folder]]
+    images, masks, likely = {stems[name] for name in plain}, set(), set()
+    has_images = bool(folders) and all(IMAGE_WORDS & set(words(folder)) for folder in folders)
+    for sign, files in signed.items():
+        is_paired = sum(ENDING.sub("", stems[name]) in images for name in files) > len(files) / 2
+        is_bare = re.fullmatch(MASK, split_named(sign)[1])
+        is_said = is_paired if sign == "*" else is_bare and has_images
+        if is_said or (are_flat(root, files) and not are_flat(root, plain)):
+            masks.update(files)
+        elif is_bare and is_paired and len(folders) == 1:
+            likely.update(files)
+    counts, twins = Counter(name.rpartition(".")[0] for name in plain), defaultdict(list)
+    for name in (name for name in plain if counts[name.rpartition(".")[0]] > 1):
+        twins[name.rpartition(".")[2].lower()].append(name)  # such as x.png beside x.jpg
+    flat = [files for files in twins.values() if are_flat(root, files)]
+    return masks, likely.union(*flat) if len(flat) < len(twins) else likely
 
 
 def sign_in(folder: str) -> str:
@@ -52,7 +51,7 @@ def sign_in(folder: str) -> str:
 
 
 def are_flat(root: Path, names: list[str]) -> bool:
-    """By a sample. A few shades cover nine tenths of a mask, and its background is about black."""
+    """Whether, in a sample of the files, a few shades cover nine tenths and one is about black."""
 
     def is_flat(name: str) -> bool:
         with Image.open(root / name) as image:

@@ -4,7 +4,6 @@ import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from pathlib import Path
 
 from small_data_ssl.cli import InputError
 
@@ -17,15 +16,17 @@ SPLIT_FOLDERS |= dict.fromkeys(("eval", "evaluation"), "eval")  # val, or test i
 SPLIT_FOLDERS |= dict.fromkeys(("unlabeled", "unlabelled", "unsupervised"), "unlabelled")
 IMAGE_WORDS = {"image", "images", "img", "imgs"}
 FILLER = IMAGE_WORDS | {"set", "data", "dataset", "split", "labeled", "labelled", "v"}
+NO_CLASS = r"(data ?(set)?|image|img|example|sample|doc|figure|asset|src)s?"  # names of folders
+LEVELS = {"folder1": "first level", "folder2": "second level", "folders": "whole path"}
 
 
 class Conflict(InputError):
-    """The files give evidence for two readings. We never pick one, but say what would settle it."""
+    """The files can be read in two ways. `columns` are values of --label-column that settle it."""
 
     def __init__(self, what: str, *columns: str) -> None:
-        flags = f"--label-column {' or '.join(map(shlex.quote, columns))}; or give " * bool(columns)
-        table = "--data a table with lines such as 'file,label,split' and 'a/1.png,cat,train'"
-        super().__init__(f"{what}. Give {flags}{table}")
+        meant = (shlex.quote(c) + (f" (the {LEVELS[c]})" if c in LEVELS else "") for c in columns)
+        super().__init__(what + f". Give --label-column {' or '.join(meant)}" * bool(columns))
+        self.columns = columns
 
 
 def words(name: str) -> list[str]:
@@ -79,12 +80,10 @@ def splits_among(has_folders: dict[str, bool], alone: bool) -> dict[str, tuple[s
         is_spare = split == "train" and name.lower() not in SPLIT_FOLDERS and has_train  # train2/
         if (partners or (alone and not could_be_class)) and not is_spare:
             found[name] = split, rest
-    # Train Data/ and Final Test/ share no word. But toy_train/ and test_tube/ may be classes.
-    loose = {name: n for name, n in named.items() if n[0] and (has_folders[name] or not n[1])}
-    kinds = {split for split, _ in (named.values() if len(named) == 2 else loose.values())} - {""}
-    if len(found) < 2 and {"train"} < kinds and 2 * len(loose) >= len(named):
-        return found | {name: n for name, n in named.items() if n[0]}
-    return found
+    # Train Data/ and Final Test/ share no word. They are splits if each holds folders.
+    loose = {name: n for name, n in named.items() if n[0] and has_folders[name]}
+    is_divided = {"train"} < {split for split, _ in loose.values()} and 2 * len(loose) >= len(named)
+    return found | loose if len(found) < 2 and is_divided else found
 
 
 def class_depth(folders: Collection[Folder], known: Collection[str] = ()) -> int:
@@ -100,42 +99,53 @@ def names_at(folders: Collection[Folder], depth: int) -> set[str]:
 
 
 def are_numbered(names: Collection[str]) -> bool:
-    """Such as images_part_1 and images_part_2, or disk_a and disk_b."""
+    """Whether they differ only in a number or a letter, as images_part_1 and images_part_2 do."""
     stems = {tuple(word for word in words(name) if len(word) > 1) for name in names}
     return len(stems) == 1 and bool(stem := stems.pop()) and not {"class", "label"} & set(stem)
 
 
-def folder_classes(
-    root: Path, folders: dict[str, set[Folder]], level: int | None
-) -> dict[tuple[str, Folder], str]:
-    """The class of each split's folders: their first level past any wrappers, or the one given."""
-    train = folders.get("train", set())
+def folder_classes(splits: dict[str, str], folders: dict[str, Folder], how: str) -> dict[str, str]:
+    """Each image's class: its first folder past any wrappers, or what --label-column says."""
+    by_split: dict[str, set[Folder]] = defaultdict(set)
+    for name, folder in folders.items():
+        by_split[splits[name]].add(folder)
+    train, below = by_split.pop("train", set()), int(how[-1]) - 1 if how[-1:].isdigit() else 0
     depth = class_depth(train)
-    classes = names_at(train, depth)
-    if level:
-        classes = names_at(train, depth + level - 1)
-    else:
-        refuse_repeated_classes(root, train, depth)
+    classes = names_at(train, depth + below)
+    if not how:
         if are_numbered(classes) and IMAGE_WORDS & set(words(min(classes))):
             return {}
-    if not classes and depth:  # one folder is no labelling, unless another split shows it to be
-        others = [names_at(f, class_depth(f)) for split, f in folders.items() if split != "train"]
-        classes = {n for n in names_at(train, depth - 1) if any(n in other for other in others)}
-    found: dict[tuple[str, Folder], str] = {}
-    for split in folders.keys() - {"unlabelled"} if classes else ():
-        is_settled = split == "train" and len(classes) > 1
-        at = depth if is_settled else class_depth(folders[split], classes)
-        if level and not names_at(folders[split], at) & classes or level and split == "train":
-            at += level - 1
-        found |= {(split, folder): folder[at] for folder in folders[split] if len(folder) > at}
-    return found
+        refuse_doubtful_classes([f[depth:] for n, f in folders.items() if splits[n] == "train"])
+    if not classes and depth:  # one folder is a class only if another split has that class too
+        others = {name for f in by_split.values() for name in names_at(f, class_depth(f))}
+        classes, depth, below = names_at(train, depth - 1) & others, depth - 1, 0
+    starts = {"train": depth + below}
+    for split in by_split.keys() - {"unlabelled"}:
+        at = class_depth(by_split[split], classes)
+        starts[split] = at if names_at(by_split[split], at) & classes else at + below
+    paths = {n: f[starts[splits[n]] :] for n, f in folders.items() if splits[n] in starts}
+    return {n: "/".join(p) if how == "folders" else p[0] for n, p in paths.items() if p and classes}
 
 
-def refuse_repeated_classes(root: Path, folders: Collection[Folder], depth: int) -> None:
-    """site_a/cat and site_b/cat: either level could be the classes."""
-    sets, pairs = sorted(names_at(folders, depth)), {f[depth : depth + 2] for f in folders}
-    counts = Counter(inner for pair in pairs for inner in pair[1:])
-    shared = sorted(name for name, count in counts.items() if count > max(1, len(sets) / 2))
+def refuse_doubtful_classes(folders: list[Folder]) -> None:
+    """Stop if the first level of the training images' folders may be something else."""
+    sizes, pairs = Counter(f[0] for f in folders if f), {f[:2] for f in folders if f[1:]}
+    if len(sizes) < 2:
+        return
+    (large, many), *_, (small, few) = sizes.most_common()
+    inner, outer = Counter(pair[1] for pair in pairs), Counter(pair[0] for pair in pairs)
+    shared = sorted(name for name, count in inner.items() if count > max(1, len(sizes) / 2))
     if len(shared) > 1 and any(map(words, shared)) or shared[:2] == ["0", "1"]:
-        what = f"{root} holds {len(sets)} sets, such as {sets[0]}/ and {sets[1]}/, of the same"
-        raise Conflict(f"{what} {len(shared)} classes, such as {shared[0]}", "folder2", "folder1")
+        second = [] if are_numbered(shared) else ["folder2"]  # each sign01 is another sign
+        what = f"{large}/ and the folders beside it each hold folders such as {shared[0]}/"
+        raise Conflict(f"{what}, so either level could be the class", *second, "folders", "folder1")
+    if outer[large] > 1 and (flat := sorted(sizes.keys() - outer.keys())):
+        what = f"{large}/ holds {outer[large]} folders, but {flat[0]}/ beside it holds only images"
+        raise Conflict(what, "folder2", "folder1")
+    if {"train"} < {split_named(n)[0] for n in sizes} - {""} and len(sizes) <= 3:
+        what = f"{' and '.join(sizes)} could be classes or splits"
+        raise Conflict(f"{what}. If they are splits, name them train, val or test", "folder1")
+    odd = [name for name in sizes if re.fullmatch(NO_CLASS, name, re.I)]
+    if odd := odd or [small] * (few < 5 and many >= 20 * few):
+        what = f"{odd[0]}/, with {sizes[odd[0]]} of {len(folders)} images, does not look like a class"
+        raise Conflict(f"{what}. If the set is in one folder, give that as --data", "folder1", "none")

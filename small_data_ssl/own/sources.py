@@ -2,79 +2,91 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from small_data_ssl.cli import InputError, note
-from small_data_ssl.data import NAMED, each_task, one_task
-from small_data_ssl.images import UNLABELLED, Images, Reading, Splits
-from small_data_ssl.own import bundles, holdout
+from small_data_ssl.cli import InputError
+from small_data_ssl.data import NAMED, each_task
+from small_data_ssl.disk import digest, locked
+from small_data_ssl.images import Images, Reading, Splits
+from small_data_ssl.own import bundles, cache
 from small_data_ssl.own.archives import unzip
-from small_data_ssl.own.cache import decode, load_files, stamp
-from small_data_ssl.own.files import UNZIPPED, all_files, files_in, is_image
-from small_data_ssl.own.labels import TABLES
-from small_data_ssl.own.layouts import Layout, list_folder, unwrap
-
-
-def for_prediction(source: str, folder: Path, how: Reading) -> tuple[Images, Images]:
-    """The source's labelled training images, and every image below a folder of any layout."""
-    if not folder.is_dir():
-        raise InputError(f"--predict takes a folder of images, which {folder} is not")
-    train = holdout.labelled_train(one_task(source, how), source)
-    files = all_files(root := Path(os.path.abspath(folder)))
-    layout = Layout("images to label", {"new": [(n, UNLABELLED) for n in files if is_image(n)]})
-    layout.left_out["files that are no images"] = [n for n in files if not is_image(n)]
-    how = how._replace(scales=train.scales)  # or a dim set of images would be brightened
-    if (new := load_files(root, layout, how)["new"]).scales.keys() - train.scales.keys():
-        note(f"warning: {source} has no images of that depth, so these have a scale of their own")
-    return train, new
+from small_data_ssl.own.files import DRAFTS, TABLES, UNZIPPED, files_in, is_image, sign, subfolders
+from small_data_ssl.own.layouts import list_folder, list_our_table
+from small_data_ssl.own.table import Entry, Layout, is_our_table
+from small_data_ssl.tables import read_table, write_csv
 
 
 def for_pictures(source: str, how: Reading) -> Images:
     """One file, or the training images of a set, or whichever it has."""
     if is_image(source) and (path := Path(os.path.abspath(source))).is_file():
-        layout = Layout("one image", {"train": [(path.name, UNLABELLED)]})
-        return decode(path, stamp(path), layout, path.parent.joinpath, how)["train"]
-    _, splits = next(each_task(source, how, only=()))
+        return cache.load(Layout(path, "one image", [Entry(path.name)]), how)["train"]
+    _, splits = next(each_task(source, how._replace(group_column="none")))
     return splits.get("train") or next(iter(splits.values()))
 
 
-def is_vtab(source: str, cache: Path) -> bool:
-    return (root := as_given(source, cache)).is_dir() and bool(bundles.vtab_tasks(unwrap(root)))
+def is_vtab(source: str, folder: Path) -> bool:
+    return (root := as_given(source, folder)).is_dir() and bool(bundles.vtab_tasks(unwrap(root)))
 
 
 def tasks(source: str, how: Reading) -> dict[str, Callable[[], Splits]]:
     """For each task of a source, a function that loads its splits. Only VTAB has several."""
+
+    def load(read: Callable[[], Layout]) -> Splits:
+        return cache.load(settled(read(), how), how)
+
+    return {name: partial(load, read) for name, read in layouts(source, how).items()}
+
+
+def layouts(source: str, how: Reading) -> dict[str, Callable[[], Layout]]:
+    """For each task of a source, a function that reads it into a table."""
     if how.bands and not re.fullmatch(r" *\d+( *, *\d+ *, *\d+)? *", how.bands):
         raise InputError(f"--bands takes three numbers, such as 3,2,1, or one, not '{how.bands}'")
-    given = as_given(source, how.cache)
-    if given.suffix.lower() == ".npz" and given.is_file():
-        layout, pixels = bundles.list_arrays(given, how.label_column)
-        return {given.stem: partial(decode, given, stamp(given), layout, pixels, how)}
-    if given.is_file():
-        root, layout = given.parent, list_folder(given.parent, how, table=given.name)
-    elif found := bundles.vtab_tasks(root := unwrap(given)):
-        return {task.name: partial(load_vtab, task, how) for task in found}
-    elif (root / "val/val_annotations.txt").exists():
-        layout = bundles.list_tiny_imagenet(root)
-    else:
-        wrappers = enumerate(root.parents[: len(root.parts) - len(given.parts)], start=1)
-        above = ["../" * up + name for up, folder in wrappers for name in sorted(files_in(folder))]
-        layout = list_folder(root, how, above=above)
-    return {root.name: partial(load_files, root, layout, how)}
+    if (given := as_given(source, how.cache)).is_file():
+        if given.suffix.lower() == ".npz":
+            return {given.stem: partial(bundles.list_arrays, given, how.label_column)}
+        if is_our_table(read_table(given).header):
+            return {given.stem: partial(list_our_table, given, how)}
+        return {given.parent.name: partial(list_folder, given, how)}
+    if found := bundles.vtab_tasks(root := unwrap(given)):
+        return {task.name: partial(bundles.list_vtab, task) for task in found}
+    if (root / "val/val_annotations.txt").exists():
+        return {root.name: partial(bundles.list_tiny_imagenet, root)}
+    wrappers = enumerate(root.parents[: len(root.parts) - len(given.parts)], start=1)
+    above = ["../" * up + name for up, folder in wrappers for name in files_in(folder)]
+    return {root.name: partial(list_folder, root, how, above)}
 
 
-def as_given(source: str, cache: Path) -> Path:
-    """The source's folder, table or .npz, unzipped if need be."""
+def settled(layout: Layout, how: Reading, draft: Path | None = None) -> Layout:
+    """If the layout is in doubt, write it as a draft and stop."""
+    if not layout.doubt:
+        return layout
+    name = f"{layout.root.name}-{digest(layout.root, layout.entries)[:6]}.csv"
+    with locked(path := draft or how.cache / DRAFTS / name):
+        if draft or not path.exists():  # the user may have begun to correct it
+            write_csv(path, layout.rows(path))
+            sign(path)
+    way = f"The table {path} is a draft: correct it, and then give --data {shlex.quote(str(path))}"
+    raise InputError(f"{layout.source}: {layout.doubt}. {way}")
+
+
+def as_given(source: str, folder: Path) -> Path:
+    """The source's folder, table or .npz. A zip is first unzipped into the cache's folder."""
     path = Path(source).expanduser()
     if not source or not path.exists():
         raise InputError(f"{source} does not exist, nor is it {', '.join(NAMED)}")
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{source} is a workbook; save its table as CSV UTF-8")
     is_open = path.is_dir() or path.suffix.lower() in (*TABLES, ".npz")
-    return Path(os.path.abspath(path if is_open else unzip(path, cache / UNZIPPED)))
+    return Path(os.path.abspath(path if is_open else unzip(path, folder / UNZIPPED)))
 
 
-def load_vtab(task: Path, how: Reading) -> Splits:
-    return load_files(task, bundles.list_vtab(task), how)
+def unwrap(folder: Path) -> Path:
+    """Go down through folders that only hold one other folder."""
+    while len(inside := subfolders(folder)) == 1:
+        if bundles.is_vtab_task(folder) or any(map(is_image, files_in(folder))):
+            break
+        folder = inside[0]
+    return folder

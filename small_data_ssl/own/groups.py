@@ -1,0 +1,56 @@
+"""Which columns of a table hold groups, such as patients, whose images must stay together."""
+
+import shlex
+from collections import Counter, defaultdict
+
+from small_data_ssl.cli import InputError, note
+from small_data_ssl.own.labels import GROUP, LABEL, Column, Sheet, is_named, plain
+from small_data_ssl.own.table import BETWEEN_GROUPS
+
+
+def find_groups(sheets: list[Sheet], chosen: str | None, labels: Column) -> tuple[Column, str]:
+    """Each image's groups, and a question for the user if a column only seems to hold groups."""
+    found: dict[str, list[str]] = defaultdict(list)
+    wanted, likely = {plain(name) for name in [chosen, *chosen.split(",")]} if chosen else set(), []
+    used: dict[str, None] = {}
+    for sheet in sheets if chosen != "none" else ():
+        own, headings = [labels.get(image, "") for image in sheet.images], []
+        for name, cells in sheet.columns.items():
+            if plain(name) in wanted or (not chosen and is_named(name, GROUP) and cells != own):
+                headings.append(name)
+        if not (chosen or sheet.is_ours):
+            others = (n for n in sheet.columns if n not in headings and not is_named(n, LABEL))
+            likely += [n for n in others if seems_a_group(sheet, n, own, found_in=headings)]
+        for i, name in enumerate(headings + [name for name in likely if name in sheet.columns]):
+            for image, cell in zip(sheet.images, sheet.columns[name], strict=True):
+                found[image] += [f"{name}={cell}" if i else cell] * bool(cell)
+            used |= {name: None} if any(sheet.columns[name]) else {}
+    if chosen not in (None, "none") and not used:
+        raise InputError(f"the set has no table with groups under '{chosen}'")
+    groups = {image: BETWEEN_GROUPS.join(dict.fromkeys(cells)) for image, cells in found.items()}
+    if likely:
+        what = f"images with the same {likely[0]} have the same label, as a patient's scans would"
+        flag = f"--group-column {shlex.quote(','.join(used))}"
+        return groups, f"{what}. Give {flag} to keep them together, or else --group-column none"
+    if used:
+        note(f"images with the same {' or '.join(used)} all go to training, or all to the test")
+    return groups, ""
+
+
+def seems_a_group(sheet: Sheet, name: str, labels: list[str], found_in: list[str]) -> bool:
+    """Whether nearly every value that repeats has one label, more often than chance allows.
+
+    A column that only renames the classes is no group. Nor does a column matter if each of its
+    values lies within one of the groups that the columns `found_in` give.
+    """
+    rows = defaultdict(list)
+    for i, cell in enumerate(sheet.columns[name]):
+        rows[cell] += [i] if cell and labels[i] else []
+    repeated = [same for same in rows.values() if len({sheet.images[i] for i in same}) > 1]
+    for cells in map(sheet.columns.__getitem__, found_in):
+        repeated = [same for same in repeated if len({cells[i] or i for i in same}) > 1]
+    pure = [same for same in repeated if len({labels[i] for i in same}) == 1]
+    sizes = Counter(filter(None, labels))
+    chance = sum((size / sizes.total()) ** 2 for size in sizes.values())  # that two labels agree
+    is_unlikely = chance ** sum(len(same) - 1 for same in pure) < 0.001
+    return is_unlikely and len(pure) > 0.9 * len(repeated) and len(rows.keys() - {""}) > len(sizes)
