@@ -22,14 +22,14 @@ from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
 import common
-from small_data_ssl import augment, baselines, checkpoints, cli, networks, scripts
+from small_data_ssl import augment, baselines, cli, networks, pretrained, scripts
 from small_data_ssl.cli import InputError, flag, note, positional
 from small_data_ssl.disk import atomic
 from small_data_ssl.figures import charts, curves, selection, thesis
 from small_data_ssl.figures.results import Point, Results
-from small_data_ssl.figures.verdict import verdict
 from small_data_ssl.images import Images, Reading
-from small_data_ssl.own import sources
+from small_data_ssl.own import files, sources
+from small_data_ssl.own.verdict import verdict
 from small_data_ssl.pretrained import TIMM
 
 SHOWN = 8  # images across a picture
@@ -256,7 +256,7 @@ def picture(cfg: Config) -> Any:
             raise InputError(f"{name} has only neighbours and attention, and they need --data")
         encoder, model, size = baselines.Pretrained(name), None, 64
     else:
-        saved = checkpoints.load(name)
+        saved = pretrained.load(name)
         name, encoder = saved["method"], common.load_encoder(saved)
         size = encoder.image_size
         model = scripts.rebuild(saved, cfg.script)[0] if needs_script else None
@@ -370,6 +370,7 @@ def main(argv: list[str] | None = None) -> Any:
     embedded = cli.extra("matplotlib", "plot.py").rc_context({"pdf.fonttype": 42})  # TrueType
     with atomic(out) as partial, embedded:
         figure.savefig(partial, format=out.suffix[1:].lower(), dpi=110)
+    files.sign(out)  # so that it is never read as an image of a data set
     note(f"written to {out}")
     return figure
 

@@ -1,6 +1,7 @@
 """From your own images to an answer: which encoder to use, and whether more images would help."""
 
 import os
+import shlex
 from argparse import SUPPRESS
 from itertools import chain, product
 from pathlib import Path
@@ -13,7 +14,7 @@ from small_data_ssl import data, machine
 from small_data_ssl.cli import CACHE, InputError, Parser, note
 from small_data_ssl.disk import atomic, digest
 from small_data_ssl.images import Images, Reading
-from small_data_ssl.own import holdout
+from small_data_ssl.own import check, holdout
 from small_data_ssl.pretrained import TIMM, timm_model
 from small_data_ssl.scores import MOST_DRAWN
 from small_data_ssl.tables import read_text
@@ -54,9 +55,12 @@ def claim(results: Path, path: str, splits: dict[str, Images]) -> None:
     mark = digest([(split, x.identity()) for split, x in splits.items()], flags, os.getenv("STEPS"))
     file, is_forced = results / "source.txt", flags != plan.words("FLAGS")
     has_results = file.exists() and file.stat().st_size and any(results.glob("*/final.pt"))
-    if has_results and not is_forced and (earlier := read_text(file).partition(" "))[0] != mark:
-        other = f"other images, labels, FLAGS or STEPS, from {earlier[2]}"
-        raise InputError(f"{results} holds the results of {other}; set OUT to another folder")
+    if has_results and (earlier := read_text(file).partition(" "))[0] != mark:
+        if not is_forced:
+            other = f"other images, labels, FLAGS or STEPS, from {earlier[2]}"
+            raise InputError(f"{results} holds the results of {other}; set OUT to another folder")
+        if (table := results / "probe.csv").exists():  # its scores would get a verdict of their own
+            table.rename(table.with_stem(f"probe_{digest(table.read_bytes())}"))
     with atomic(file) as partial:
         partial.write_text(f"{mark} {path}", encoding="utf-8", errors="backslashreplace")
 
@@ -71,8 +75,10 @@ def own(results: Path, path: str) -> Plan:
     how = Reading(SIDES[device], Path(given.get("--cache", CACHE)), *choices)
     reading = [*chain(*given.items())]
     splits = data.one_task(path, how)
+    note("\n".join(check.report(splits, path)))
     claim(results, path, splits)
 
+    holdout.require_train(splits, path)
     is_labelled = len(splits["train"].labelled().labels.unique()) > 1
     sizes = choose_sizes(len(holdout.for_pretraining(splits, path)[0]), is_labelled)
     seeds, methods = plan.seeds("42 43" if is_labelled else "42"), plan.methods("frugal")
@@ -91,16 +97,17 @@ def own(results: Path, path: str) -> Plan:
         yield Figure("log", results / "log.png")
         yield f"{results} has each run's features, and neighbours that show what they find alike."
         yield "With no labels, nothing was scored. Some 15 in each class would give a verdict."
+        yield f"To add labels, fill in: python prepare.py {shlex.quote(path)} --table labels.csv"
 
     flags += ["--save-every", 100_000]
     for i, (n, seed, method) in enumerate(runs):
         run = folder(results, method, n, seed)
-        is_conv = (method, device) == ("frugal", "CPU")  # with few labels, its mean does best
+        is_conv = (method, device) == ("frugal", "CPU")
         yield pretrain(method, n, seed, run, *flags, *CONV.split() * is_conv, data=path)
         if is_labelled:
             scored = [run / "final.pt", *[run / "epoch_0000.pt"] * (n == sizes[0])]
             baselines = ["colour", "patches", *model] * (i == 0)
-            labels = [*reading, "--shots", *shots, "--draws", 5, *["--pool", "mean"] * is_conv]
+            labels = [*reading, "--shots", *shots, "--draws", 5]
             yield probe(results, path, *scored, *baselines, *labels)
         else:
             own = "" if len(runs) == 1 else f"_{run.name}"

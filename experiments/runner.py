@@ -22,18 +22,19 @@ from experiments.plan import Command, Figure, Job, tool
 from small_data_ssl.checksum import ROOT, code_of
 from small_data_ssl.cli import InputError, note, on_signals
 from small_data_ssl.disk import digest
-from small_data_ssl.own.files import all_files
+from small_data_ssl.own.files import TABLES, all_files, files_of
 
 READS = "--data", "--monitor", "--init"
-TABLES = ".csv", ".tsv", ".txt", ".jsonl"
 code = cache(code_of)  # as the script was when the plan was made
 
 
 @cache
 def stamp(source: str) -> str:
     """Changes when the files of a set of images do."""
-    root = Path(source).parent if source.lower().endswith(TABLES) else Path(source)
+    root = Path(source)
     paths = [root / name for name in all_files(root)] if root.is_dir() else [root]
+    if root.is_file() and root.suffix.lower() in TABLES:
+        paths += [root.parent / name for name in files_of(root)]
     return digest([(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.exists()])
 
 

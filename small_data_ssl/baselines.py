@@ -1,4 +1,4 @@
-"""What pretraining has to beat. Each looks to probe.py like an encoder."""
+"""The baselines that pretraining has to beat. probe.py treats each as it does an encoder."""
 
 import torch
 import torch.nn.functional as F
@@ -86,13 +86,14 @@ class Patches(Baseline):
 
 
 class Pretrained(Baseline):
-    """A timm model. `transform` takes an original image to uint8, by the model's own resizing."""
+    """A timm model. `transform` resizes a whole original image to the model's size, as uint8."""
 
     def __init__(self, name: str, trained: bool = True) -> None:
         model = timm_model(name, trained)
         from timm.data import create_transform, resolve_model_data_config
 
-        config = resolve_model_data_config(model)
+        # timm would cut out the centre, but every other encoder sees the whole image.
+        config = resolve_model_data_config(model) | {"crop_pct": 1.0, "crop_mode": "squash"}
         super().__init__(config["input_size"][-1])
         self.model, self.transform = model, create_transform(**config, normalize=False)
         self.arch, self.width = model.pretrained_cfg["architecture"], model.head_hidden_size

@@ -99,7 +99,9 @@ class Images:
         return replace(self, store=store, rows=torch.arange(len(self)), likeness=None)
 
     def looks(self) -> Tensor:
-        return torch.tensor(self.likeness.looks[self.rows.numpy()]) if self.likeness else Met().looks
+        return (
+            torch.tensor(self.likeness.looks[self.rows.numpy()]) if self.likeness else Met().looks
+        )
 
     def is_blank(self) -> Tensor:
         known = self.likeness

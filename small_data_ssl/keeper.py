@@ -99,7 +99,8 @@ class Keeper:
 
             parts = self.stepper.model.modules()
             met = pretrained.start((x for x in parts if type(x) is type(self.encoder)), cfg.init)
-            about["seen"] = torch.cat([about["seen"], met]).unique()
+            about["seen"] = torch.cat([about["seen"], met.keys]).unique()
+            about["looks"] = torch.cat([about["looks"], met.looks])
 
     def load(self, name: str) -> Checkpoint:
         self.writer.wait()

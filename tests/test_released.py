@@ -165,6 +165,7 @@ FLOORS = [  # a file imports from its own package and from the floors below
     ["experiments"],
     ["plot", "prepare", "probe", "fisher", *METHODS],
     ["common", "extras.common"],
+    ["small_data_ssl.own.verdict"],
     ["small_data_ssl.figures"],
     ["small_data_ssl"],
 ]

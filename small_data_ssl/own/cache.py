@@ -72,7 +72,9 @@ def load(layout: Layout, how: Reading) -> Splits:
     families, likeness = torch.tensor(keys), None
     if not layout.is_published:  # the search has its own file, so a failure loses no decoding
         looks = mapped(looks_path, np.float32, len(keys), copies.WIDTH)
-        found = kept(path.with_suffix(".copies"), lambda: [x.tolist() for x in copies.search(looks)])
+        found = kept(
+            path.with_suffix(".copies"), lambda: [x.tolist() for x in copies.search(looks)]
+        )
         likeness = Likeness(looks[:, :LOOK], *map(np.array, found))
         families = copies.families(keys, likeness, [entry.group for entry in entries])
     number = {name: i for i, name in enumerate(layout.classes)}

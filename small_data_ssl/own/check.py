@@ -120,7 +120,9 @@ def notes(splits: Splits) -> dict[str, str]:
             said[name].append("leak: its family is in training" if is_leak else "scored")
     for copies in copies_in(splits):
         differs = "; its copies have different labels" * have_other_labels(copies)
-        first, second, *_ = (name for name, split, _ in sorted(copies, key=lambda c: c[1] != "train"))
+        first, second, *_ = (
+            name for name, split, _ in sorted(copies, key=lambda c: c[1] != "train")
+        )
         for name, *_ in copies:
             said[name].append(f"a copy of {second if name == first else first}{differs}")
     return {name: "; ".join(parts) for name, parts in said.items()}

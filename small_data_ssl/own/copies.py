@@ -53,7 +53,9 @@ def near_copies(looks: np.ndarray) -> Iterator[np.ndarray]:
             most = x[:, 3:].norm(dim=1) / 5 + rounding
             rows = (distances <= most[:, None]).count_nonzero(dim=1) > 1  # itself is one
             near, far = distances[rows].numpy(), torch.cdist(x[rows], sample).numpy()
-            limits = np.minimum(most[rows].numpy(), background(near, far) / 3 + rounding[rows].numpy())
+            limits = np.minimum(
+                most[rows].numpy(), background(near, far) / 3 + rounding[rows].numpy()
+            )
             yield from (window[row] for row in near <= limits[:, None] if row.sum() > 1)
 
 
@@ -90,7 +92,9 @@ def joined(count: int, sets: Iterable[np.ndarray]) -> np.ndarray:
 def search(looks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each image, the index of its first copy, and whether it is blank."""
     contrast = np.sqrt(np.einsum("ij,ij->i", looks[:, 3:], looks[:, 3:], dtype=float))
-    return joined(len(looks), near_copies(looks)), contrast.round(9) < np.quantile(contrast, 0.9) / 50
+    return joined(len(looks), near_copies(looks)), contrast.round(9) < np.quantile(
+        contrast, 0.9
+    ) / 50
 
 
 def families(keys: list[int], likeness: Likeness, groups: list[str]) -> Tensor:

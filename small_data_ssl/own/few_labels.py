@@ -10,7 +10,8 @@ from torch import Tensor
 
 from small_data_ssl import scores
 from small_data_ssl.cli import InputError
-from small_data_ssl.images import Images
+from small_data_ssl.images import Images, Splits, place_in_class
+from small_data_ssl.own import check
 from small_data_ssl.tables import Row
 
 Embed = Callable[[Images], Tensor]  # images -> features (L, N, D), for L layers
@@ -65,18 +66,48 @@ def draw_labels(train: Images, shots: int, orders: list[Tensor]) -> Tensor:
     return torch.stack(orders)[:, : shots * len(classes)]
 
 
+def cross_validate(x: Tensor, images: Images, shots: int, test: Images) -> Row:
+    """The same classifier, scored on five folds of the training images, of which x is the features.
+
+    Each class counts as much as it does in the test set. So the two scores differ only if the test
+    images are unlike the training images of their classes.
+    """
+    families, folds = images.families.unique(return_inverse=True)
+    if len(families) < 5:
+        return {}
+    is_right, labels = torch.zeros(len(images)), images.labels
+    for held in (folds % 5 == fold for fold in range(5)):
+        rows = (~held).nonzero().flatten()
+        rows = rows[place_in_class(labels[rows])[0] < shots]
+        guess = logistic_regression(x[rows], labels[rows], x[held])
+        is_right[held] = (guess.labels == labels[held]).float()
+    count = len(images.classes)
+    recall = labels.bincount(is_right, count) / labels.bincount(minlength=count).clamp(min=1)
+    percent = 100 * recall[test.labels].mean()
+    return {"cross_validated": f"{percent:.2f}", "cross_families": len(families)}
+
+
 def score(
-    embed: Embed, train: Images, test: Images, all_shots: Sequence[int], orders: list[Tensor]
+    embed: Embed,
+    splits: Splits,
+    train: Images,
+    test: Images,
+    all_shots: Sequence[int],
+    orders: list[Tensor],
 ) -> Iterator[Row]:
-    """A row for each number of shots. Only the images that some draw takes are encoded."""
-    most = max(all_shots)
-    needed, places = draw_labels(train, most, orders).unique(return_inverse=True)
+    """A row for each number of shots. Only the training images that it needs are encoded."""
+    most, found = max(all_shots), check.findings(splits, train, test)
+    draws = draw_labels(train, most, orders)
+    checked = orders[0][: max(300, draws.shape[1] * 5 // 4)]  # these are cross-validated
+    needed = torch.cat([draws.flatten(), checked]).unique()
     x, y = (embed(images)[0] for images in (train[needed], test))
+    places, labels = torch.searchsorted(needed, draws.contiguous()), train.labels[needed]
     for shots in dict.fromkeys(all_shots):
-        drawn, labels = places[:, : places.shape[1] * shots // most], train.labels[needed]
+        drawn = places[:, : places.shape[1] * shots // most]
         guesses = torch.stack([logistic_regression(x[i], labels[i], y).labels for i in drawn])
         percents = scores.accuracies(guesses.numpy(), test.labels.numpy())
-        row: Row = {"test": test.identity(), "train": train.identity()}
+        row: Row = {"test": test.identity(), "train": train.identity()} | found
+        row |= cross_validate(x[torch.searchsorted(needed, checked)], train[checked], shots, test)
         row |= {"best": fmean(percents), "last": fmean(percents)}
         row |= {"train_images": drawn.shape[1], "test_images": len(test), "shots": shots}
         row["spread"] = f"{stdev(percents) if len(orders) > 1 else 0:.2f}"

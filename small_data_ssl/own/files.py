@@ -81,7 +81,7 @@ def files_of(table: Path) -> list[str]:
     cells = {cell.strip().replace("\\", "/") for row in [header, *rows.values()] for cell in row}
     paths = {os.path.normpath(root / holder(c)) for c in cells if is_image(c) or holder(c) != c}
     below = [] if is_our_table(header) else all_files(root)
-    paths = {p for p in paths if not (below and p.startswith(f"{root}{os.sep}"))}
+    paths = {p for p in paths if not (below and p.startswith(os.path.join(root, "")))}
     others = (Path(os.path.relpath(path, root)) for path in paths if os.path.isfile(path))
     return below + sorted(path.as_posix() for path in others)
 

@@ -43,7 +43,7 @@ def seems_a_group(sheet: Sheet, name: str, labels: list[str], found_in: list[str
     A column that only renames the classes is no group. Nor does a column matter if each of its
     values lies within one of the groups that the columns `found_in` give.
     """
-    rows = defaultdict(list)
+    rows: dict[str, list[int]] = defaultdict(list)
     for i, cell in enumerate(sheet.columns[name]):
         rows[cell] += [i] if cell and labels[i] else []
     repeated = [same for same in rows.values() if len({sheet.images[i] for i in same}) > 1]

@@ -23,7 +23,9 @@ def held_out(images: Images) -> Tensor:
     """A fifth of the families. If families are large, others are drawn until the split is fair."""
     usual = images.families % 5 == 0
     draws = (images.families % modulus % 5 == 0 for modulus in range(1001, 2000))
-    return usual if is_fair(images, usual) else next((x for x in draws if is_fair(images, x)), usual)
+    return (
+        usual if is_fair(images, usual) else next((x for x in draws if is_fair(images, x)), usual)
+    )
 
 
 def is_fair(images: Images, held: Tensor) -> bool:
@@ -33,7 +35,7 @@ def is_fair(images: Images, held: Tensor) -> bool:
     """
     if (count := len(images.families.unique())) > 0.8 * len(images):
         return True
-    if not 0.1 <= held.double().mean() <= 0.3:
+    if not 0.1 < held.double().mean() < 0.3:
         return False
     for label in set(images.labels.tolist()) - {UNLABELLED} if count < 100 else ():
         sides = held[rows := images.labels == label]
@@ -118,7 +120,9 @@ def divide(splits: Splits, met: list[Met] | None = None) -> tuple[Images, Images
     return train, test, leaks & (not test.is_published)
 
 
-def for_probe(splits: Splits, name: str, met: Mapping[str, Met | None] = {}) -> tuple[Images, Images]:
+def for_probe(
+    splits: Splits, name: str, met: Mapping[str, Met | None] = {}
+) -> tuple[Images, Images]:
     """Labelled images to fit a classifier, and to score it.
 
     `met` has, for each encoder, the images that it was trained on, or None if they are unknown.
@@ -146,11 +150,13 @@ def for_probe(splits: Splits, name: str, met: Mapping[str, Met | None] = {}) -> 
                 f"{name} has {what}: too few to hold out a fifth with every class. To choose the "
                 f"test images, {OWN_TEST}. If the groups are wrong, give --group-column"
             )
-        note(f"{name} has no test split: holding out {len(test)} of {len(train) + len(test)} images")
+        note(
+            f"{name} has no test split: holding out {len(test)} of {len(train) + len(test)} images"
+        )
     if leaked:
         note(f"{name}: {what} in training, such as {test[leaks].names[0]}; they are left out")
     if (missing := lacking(test := test[~leaks], train)) and not is_published:
-        note(f"warning: the test images of {name} lack {len(missing)} classes, such as {missing[0]}")
+        note(f"warning: the test images of {name} lack classes, such as {missing[0]}")
     return train, test
 
 

@@ -109,7 +109,7 @@ class Sheet:
             note(f"{self.path}: {len(strays)} rows have no image, such as '{strays[0]}'")
 
     def id_column(self, rows: list[list[str]]) -> int:
-        """The column that names most images. Bare numbers count only under a heading such as `id`."""
+        """The column that names most images. Bare numbers need a heading such as `id`."""
         found = []
         for i, heading in enumerate(self.header):
             cells = {row[i] for row in rows}

@@ -11,7 +11,14 @@ from small_data_ssl.data import CIFAR_CLASSES
 from small_data_ssl.images import Reading
 from small_data_ssl.own.files import all_files, files_of, is_image
 from small_data_ssl.own.groups import find_groups
-from small_data_ssl.own.labels import Column, Sheet, are_same_classes, finder, is_table, one_spelling
+from small_data_ssl.own.labels import (
+    Column,
+    Sheet,
+    are_same_classes,
+    finder,
+    is_table,
+    one_spelling,
+)
 from small_data_ssl.own.masks import find_masks
 from small_data_ssl.own.names import Conflict, are_numbered, folder_classes, folder_splits
 from small_data_ssl.own.table import Entry, Layout
@@ -58,7 +65,7 @@ def list_folder(source: Path, how: Reading, above: Sequence[str] = ()) -> Layout
             if more := table_labels(usable, column, labels, splits):
                 labels, kind = more | labels, "class folders and " * bool(labels) + "a label table"
             if "NA" in more.values():
-                doubt = "the label NA could be a class or a missing value. The draft makes it a class"
+                doubt = "the label NA could be a class, or it could mark a missing label"
     except Conflict as conflict:
         doubt, splits = str(conflict), {name: splits[name] or "train" for name in parent}
         if BY_FOLDER.fullmatch(first := "".join(conflict.columns[:1])):
@@ -68,7 +75,6 @@ def list_folder(source: Path, how: Reading, above: Sequence[str] = ()) -> Layout
         raise InputError(f"{root} has no labels under '{column}'{has}")
     if likely and not doubt:
         doubt = f"{len(likely)} files, such as {min(likely)}, seem to be masks, but no name says so"
-        doubt += ". The draft leaves them out"
     used = {sheet.name for sheet in sheets}
     left_out = {name: "not an image" for name in files if not is_image(name) and name not in used}
     left_out |= {n: "no row" if table else "outside the splits" for n in parent if not splits[n]}
@@ -134,7 +140,9 @@ def table_labels(sheets: list[Sheet], column: str, by_folder: Column, splits: Co
     for sheet in sheets:
         own = [by_folder.get(image, "") for image in sheet.images]
         if not any(map(splits.get, sheet.images)):  # such as a table of the classes and their icons
-            note(f"warning: {sheet.path} lists no image of the splits; to use it, give it as --data")
+            note(
+                f"warning: {sheet.path} lists no image of the splits; to use it, give it as --data"
+            )
         elif all(own):
             rivals = sheet.choices() if are_numbered(classes) else sheet.named_labels()
             if rivals and not any(are_same_classes(own, c) for c in sheet.columns.values()):

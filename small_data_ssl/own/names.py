@@ -147,5 +147,9 @@ def refuse_doubtful_classes(folders: list[Folder]) -> None:
         raise Conflict(f"{what}. If they are splits, name them train, val or test", "folder1")
     odd = [name for name in sizes if re.fullmatch(NO_CLASS, name, re.I)]
     if odd := odd or [small] * (few < 5 and many >= 20 * few):
-        what = f"{odd[0]}/, with {sizes[odd[0]]} of {len(folders)} images, does not look like a class"
-        raise Conflict(f"{what}. If the set is in one folder, give that as --data", "folder1", "none")
+        what = (
+            f"{odd[0]}/, with {sizes[odd[0]]} of {len(folders)} images, does not look like a class"
+        )
+        raise Conflict(
+            f"{what}. If the set is in one folder, give that as --data", "folder1", "none"
+        )

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from small_data_ssl import tables
 from small_data_ssl.cli import InputError, note
-from small_data_ssl.disk import atomic, digest
+from small_data_ssl.data import one_task
+from small_data_ssl.disk import atomic
 from small_data_ssl.images import Images, Reading, Splits
-from small_data_ssl.own import sources
+from small_data_ssl.own import cache, files, holdout
 from small_data_ssl.own.few_labels import Embed, logistic_regression
+from small_data_ssl.own.table import Entry, Layout
 from small_data_ssl.tables import Row
 
 EXPORTED = {"features", "names", "labels", "splits", "tasks", "classes"}
@@ -65,11 +67,16 @@ def calibrated(probabilities: Tensor, held: Tensor, is_right: Tensor) -> Tensor:
 
 def predict(embedder: Embedder, source: str, how: Reading, folder: Path, out: Path) -> None:
     """Fit all labelled training images, and label every image below the folder."""
-    receipt = out.with_name(f".{out.name}.written")  # of what we last wrote there
-    content = out.read_bytes() if out.exists() else b""
-    if content and not (receipt.exists() and receipt.read_text() == digest(content)):
-        raise InputError(f"{out} is not as we wrote it, and would be lost; give another --out")
-    train, new = sources.for_prediction(source, folder, how)
+    files.require_replaceable(out, "--out")
+    if not folder.is_dir():
+        raise InputError(f"--predict takes a folder of images, which {folder} is not")
+    train = holdout.labelled_train(one_task(source, how), source)
+    names = files.all_files(folder := folder.resolve())
+    entries = [Entry(n, "", "new", "", "" if files.is_image(n) else "not an image") for n in names]
+    how = how._replace(scales=train.scales)  # or a dim set of images would be brightened
+    new = cache.load(Layout(folder, "images to label", entries), how)["new"]
+    if new.scales.keys() - train.scales.keys():
+        note(f"warning: {source} has no images of that depth, so these have a scale of their own")
     _, embed = embedder(train)
     x, y = (embed(images)[0] for images in (train, new))
     folds = train.families.unique(return_inverse=True)[1] % 5
@@ -79,10 +86,10 @@ def predict(embedder: Embedder, source: str, how: Reading, folder: Path, out: Pa
     tried = [logistic_regression(x[~rows], train.labels[~rows], x[rows]) for rows in held]
     labels, sureness = map(torch.cat, zip(*tried, strict=True))
     is_right = labels == torch.cat([train.labels[rows] for rows in held])
-    print(f"{100 * is_right.double().mean():.1f}% of held-out labels are guessed right, by 5 folds")
+    print(f"{100 * is_right.double().mean():.1f}% of the labels are right in cross-validation")
     labels, probabilities = logistic_regression(x, train.labels, y)
     guesses = zip(new.names, labels, calibrated(probabilities, sureness, is_right), strict=True)
     rows = [{"file": n, "label": train.classes[c], "confidence": f"{p:.4f}"} for n, c, p in guesses]
     tables.write_csv(out, rows)
-    receipt.write_text(digest(out.read_bytes()))
+    files.sign(out)
     note(f"labels for {len(rows)} images written to {out}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from small_data_ssl.cli import InputError
 from small_data_ssl.data import NAMED, each_task
-from small_data_ssl.disk import digest, locked
+from small_data_ssl.disk import digest
 from small_data_ssl.images import Images, Reading, Splits
 from small_data_ssl.own import bundles, cache
 from small_data_ssl.own.archives import unzip
@@ -64,11 +64,11 @@ def settled(layout: Layout, how: Reading, draft: Path | None = None) -> Layout:
     if not layout.doubt:
         return layout
     name = f"{layout.root.name}-{digest(layout.root, layout.entries)[:6]}.csv"
-    with locked(path := draft or how.cache / DRAFTS / name):
-        if draft or not path.exists():  # the user may have begun to correct it
-            write_csv(path, layout.rows(path))
-            sign(path)
-    way = f"The table {path} is a draft: correct it, and then give --data {shlex.quote(str(path))}"
+    path = draft or how.cache / DRAFTS / name
+    if draft or not path.exists():  # the user may have begun to correct it
+        write_csv(path, [*layout.rows(path).values()])
+        sign(path)
+    way = f"You can correct the draft of the set's table, and give --data {shlex.quote(str(path))}"
     raise InputError(f"{layout.source}: {layout.doubt}. {way}")
 
 

@@ -33,12 +33,12 @@ class Layout:
         is_inside = self.source.is_dir() or self.source.suffix.lower() == ".npz"
         return self.source if is_inside else self.source.parent
 
-    def rows(self, path: Path) -> list[Row]:
-        """The rows of a table at that path. Paths are relative if the table lies above the set."""
+    def rows(self, path: Path) -> dict[str, Row]:
+        """Each file's row in a table at that path. Paths are relative if it lies above the set."""
         root, home = self.root.resolve(), path.resolve().parent
         root = root.relative_to(home) if root.is_relative_to(home) else root
         entries = (entry for entry in self.entries if entry.split != "trainval")
-        return [entry._asdict() | {"file": (root / entry.file).as_posix()} for entry in entries]
+        return {e.file: e._asdict() | {"file": (root / e.file).as_posix()} for e in entries}
 
 
 def is_our_table(header: list[str]) -> bool:
