@@ -3,7 +3,6 @@
 python -m benchmarks.reading 10000 100000
 """
 
-import io
 import os
 import subprocess
 import sys
@@ -17,13 +16,12 @@ PREPARE = Path(__file__).parent.parent / "prepare.py"
 
 
 def write_set(folder: Path, count: int) -> None:
-    """JPEGs of 64 pixels, and a table as a spreadsheet saves it: semicolons, and bare ids."""
+    """Distinct JPEGs of 16 pixels, and a table with semicolons and bare ids, as Excel saves it."""
     (folder / "images").mkdir(parents=True)
-    rng, jpegs = np.random.default_rng(0), [io.BytesIO() for _ in range(100)]
-    for jpeg in jpegs:
-        Image.fromarray(rng.integers(256, size=(64, 64, 3), dtype=np.uint8)).save(jpeg, "JPEG")
+    rng = np.random.default_rng(0)
     for i in range(count):
-        (folder / f"images/scan_{i:06d}.jpg").write_bytes(jpegs[i % 100].getvalue())
+        pixels = rng.integers(256, size=(16, 16, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"images/scan_{i:06d}.jpg")
     rows = (f"SCAN_{i:06d};class {i % 10};{i / 7:.2f}\n".replace(".", ",") for i in range(count))
     (folder / "labels.csv").write_text("id;label;dose\n" + "".join(rows), encoding="utf-8-sig")
 
@@ -34,7 +32,7 @@ def measure(count: int) -> dict[str, tuple[float, float]]:
     with tempfile.TemporaryDirectory() as folder:
         write_set(Path(folder, "set"), count)
         for start in ("first", "cached"):
-            command = [sys.executable, str(PREPARE), "set"]
+            command = [sys.executable, str(PREPARE), "set", "--image-size", "16"]
             with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as child:
                 said = child.stderr.read() if child.stderr else ""
                 usage = os.wait4(child.pid, 0)[2]

@@ -19,7 +19,7 @@ from small_data_ssl.own.labels import (
     is_table,
     one_spelling,
 )
-from small_data_ssl.own.masks import find_masks
+from small_data_ssl.own.masks import find_masks, sign_in
 from small_data_ssl.own.names import Conflict, are_numbered, folder_classes, folder_splits
 from small_data_ssl.own.table import Entry, Layout
 
@@ -48,6 +48,8 @@ def list_folder(source: Path, how: Reading, above: Sequence[str] = ()) -> Layout
     column, doubt = how.label_column or "", ""
     level = column if BY_FOLDER.fullmatch(column) else ""
     masks, likely = find_masks(root, images := [name for name in files if is_image(name)])
+    # With --label-column folder1, a folder such as masks/ is a class if it may be one.
+    likely = {n for n in likely if not (level and sign_in(n.rpartition("/")[0]))}
     masks |= likely
     parent = {name: tuple(name.split("/")[:-1]) for name in images if name not in masks}
     places = folder_splits(set(parent.values()))

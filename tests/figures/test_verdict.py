@@ -7,8 +7,8 @@ import pytest
 
 import plot
 from small_data_ssl import scores
-from small_data_ssl.figures import verdict
 from small_data_ssl.figures.results import Results
+from small_data_ssl.own import verdict
 from small_data_ssl.tables import write_csv
 
 DIFFICULTY = np.random.RandomState(0).rand(1000)
@@ -95,6 +95,27 @@ def test_a_gap_on_three_patients_is_no_finding_however_many_scans_they_have(caps
     for related, is_level in ((100, True), (1, False)):
         rows = row("a", 8, right[0], related), row("b", 8, right[1], related)
         assert ("level with" in said(capsys, *rows)) == is_level
+
+
+@pytest.mark.parametrize(
+    ("score", "constant", "crossed", "families", "is_trusted"),
+    [
+        (0.8, 50, 83, 300, True),
+        (0.33, 60, 35, 300, False),
+        (0.51, 50, 50, 300, False),  # within its noise of the constant guess
+        (0.6, 30, 90, 300, False),
+        (0.95, 30, 60, 300, False),
+        (0.6, 30, 80, 6, True),  # six patients cannot show that the two scores differ
+    ],
+)
+def test_it_recommends_only_from_a_test_set_that_it_trusts(
+    capsys, score, constant, crossed, families, is_trusted
+):
+    found = {"constant_guess": constant, "cross_validated": crossed, "cross_families": families}
+    found |= {"leaks": 0, "label_conflicts": 0, "test_lacks": "[]", "flags": "--steps 9"}
+    text = said(capsys, *(row("f", n, easiest(score), rising=1, **found) for n in (100, 400)))
+    assert {"Use " in text, "More training" in text, "--predict" in text} == {is_trusted}
+    assert ("prepare.py 'my set' --bands 3,2,1 --table" in text) != is_trusted
 
 
 def test_nine_right_of_nine_is_not_certain(capsys):

@@ -24,7 +24,7 @@ import barlow
 import common
 import probe
 from small_data_ssl.cli import InputError
-from small_data_ssl.own import holdout
+from small_data_ssl.own import copies, holdout
 
 SHORT = "--epochs 1 --min-cooldown-steps 1"
 
@@ -80,10 +80,27 @@ def test_pictures_from_a_fixed_camera_are_no_copies():
 
 
 def test_copies_are_found_in_a_set_of_many_windows(monkeypatch):
-    monkeypatch.setattr(holdout, "WINDOW", 40)
+    monkeypatch.setattr(copies, "WINDOW", 40)
     thumbnails = np.random.RandomState(0).rand(300, 16, 16, 3)
-    pairs = holdout.near_copies(np.concatenate([thumbnails, thumbnails[:, ::-1]]))
-    assert {tuple(sorted(pair)) for pair in pairs} == {(i, i + 300) for i in range(300)}
+    first_copy, _ = copies.search(copies.looks_of([*thumbnails, *thumbnails[:, ::-1]]))
+    assert first_copy.tolist() == [*range(300)] * 2
+
+
+@pytest.mark.parametrize("frames", [20, 40, 150, 400])
+def test_a_family_may_be_larger_than_any_neighbourhood_or_window(frames, monkeypatch):
+    monkeypatch.setattr(copies, "WINDOW", 50)
+    clips = [look(clip, noise=2)[::2, ::2] for clip in range(6) for _ in range(frames)]
+    first_copy, _ = copies.search(copies.looks_of(clips))
+    assert first_copy.tolist() == [clip * frames for clip in range(6) for _ in range(frames)]
+
+
+def test_a_failed_search_loses_no_decoding(monkeypatch):
+    write(4)
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(copies, "search", None)
+        load("set")
+    monkeypatch.delattr(Image, "open")
+    assert len(load("set")["train"]) == 4
 
 
 def patients(heading="patient_id", split=lambda visit: ""):
@@ -97,7 +114,8 @@ def patients(heading="patient_id", split=lambda visit: ""):
 @pytest.mark.parametrize(
     ("heading", "column", "is_whole"),
     [("patient_id", None, True), ("Slide", None, True), ("donor", "donor", True)]
-    + [("donor", None, False), ("patient_id", "none", False)],
+    + [(name, None, True) for name in ("patient_uid", "participant_id", "lesion_id")]
+    + [("donor", "none", False), ("patient_id", "none", False)],
 )
 def test_whole_groups_are_held_out(heading, column, is_whole):
     patients(heading)
@@ -105,6 +123,76 @@ def test_whole_groups_are_held_out(heading, column, is_whole):
     assert numbers(fitted.names).isdisjoint(numbers(test.names)) == is_whole
     with pytest.raises(InputError, match="no table with groups under 'ward'"):
         load("set", group_column="ward")
+
+
+def test_a_column_that_acts_as_a_group_is_asked_about_and_its_draft_keeps_it():
+    patients("person")
+    with pytest.raises(InputError, match="--group-column person ") as refusal:
+        load("set")
+    fitted, test = scored(str(refusal.value).rpartition("--data ")[2])
+    assert numbers(fitted).isdisjoint(numbers(test))
+
+
+def test_columns_that_rename_the_classes_or_repeat_by_chance_are_no_groups():
+    write(60, "set/{i}.png")
+    table("file,label,code,age", (f"{i}.png,{'ab'[i % 2]},{i % 2},{i % 58}" for i in range(60)))
+    assert len(load("set")["train"].families.unique()) == 60
+
+
+def test_every_group_column_holds_and_the_first_alone_still_names_the_family():
+    patients()
+    before = load("set")["train"].families.tolist()
+    visits = [(p, v) for p in range(40) for v in range(3)]
+    table("file,patient,slide,label", (f"{p}_{v}.png,P{p},S{p}_{v % 2},{p % 2}" for p, v in visits))
+    assert load("set")["train"].families.tolist() == before
+    table("file,slide,patient,label", (f"{p}_{v}.png,S{p}_{v % 2},P{p},{p % 2}" for p, v in visits))
+    assert numbers(scored()[0]).isdisjoint(numbers(scored()[1]))
+
+
+def test_a_black_slice_joins_no_patients_even_after_a_run_has_met_it():
+    patients()
+    for p in range(40):
+        save(f"set/{p}_2.png", 0)
+    run = train(Path("set"), flags=f"{SHORT} --n 80 --batch-size 40")
+    probe.main([str(run / "final.pt"), "--data", "set", "--protocol", "knn"])
+    assert 12 < len(scored()[1]) == int(read_csv("runs/probe.csv")[0]["test_images"]) < 36
+
+
+@pytest.mark.parametrize("count", [3, 6, 8, 10, 14, 25])
+def test_few_patients_give_a_fifth_with_every_class_or_a_refusal(count):
+    write(4 * count, "set/{i}.png")
+    rows = (f"{i}.png,{i // 4 + 1},{i // 4 % 2}" for i in range(4 * count))
+    table("file,patient_id,label", rows)
+    if count < 8:
+        with pytest.raises(InputError, match="split column.*--table"):
+            scored()
+    else:
+        _, test = holdout.for_probe(load("set"), "set")
+        assert 0.1 < len(test) / (4 * count) < 0.3 and set(test.labels.tolist()) == {0, 1}
+
+
+@pytest.mark.parametrize("suffix", ["bmp", "jpg"])
+def test_pictures_that_were_saved_again_after_pretraining_are_not_scored(suffix, monkeypatch):
+    write(150)
+    write(150, f"again/{{c}}/{{i}}.{suffix}")
+    run, tests, divide = train(Path("set"), flags=f"{SHORT} --n 100"), [], holdout.for_probe
+    write(20, "other/{c}/{i}.png", first=500)
+    heir, unseen = train(Path("other"), "heir", f"{SHORT} --n 8 --init run/final.pt"), scored()[1]
+    monkeypatch.setattr(holdout, "for_probe", lambda *x: tests.append(divide(*x)) or tests[-1])
+    for folder in (run, heir):
+        probe.main([str(folder / "final.pt"), "--data", "again", "--protocol", "knn"])
+        assert numbers(tests[-1][1].names) == numbers(unseen)
+
+
+def test_labels_that_came_after_pretraining_are_scored_after_the_advised_restart():
+    write(100, "set/{i}.png")
+    flags, command = f"{SHORT} --batch-size 40", "run/final.pt --data set --protocol knn".split()
+    train(Path("set"), flags=f"{flags} --n 100")
+    table("file,label", (f"{i}.png,{i % 2}" for i in range(60)))
+    with pytest.raises(InputError, match="--restart"):
+        probe.main(command)
+    train(Path("set"), flags=f"{flags} --n 60 --restart")
+    probe.main(command)
 
 
 def test_a_given_split_loses_the_test_images_of_training_patients(capsys):
@@ -211,23 +299,33 @@ def test_only_a_fall_beyond_the_noise_rewinds(data, monkeypatch, late, step):
 
 
 def test_random_labels_score_chance_whatever_the_copies_and_groups():
-    """Each set has 60 subjects, with a random label, and a random mix of ways to be seen twice."""
-    forms, scores = [np.asarray, np.fliplr, np.flipud, np.rot90], []
-    for seed in range(12):
+    """Each set has subjects with a random label, and its own mix of ways to be seen twice."""
+    forms, scores = [np.asarray, np.fliplr, np.flipud, np.rot90], {}
+    for seed in range(16):
         rng, rows = np.random.RandomState(seed), []
-        has_groups, has_split = seed % 2, seed % 4 > 1
-        for subject in range(60):
-            label = "ab"[rng.randint(2)]
-            for visit in range(rng.randint(1, 5)):
-                pixels = look(1000 * seed + subject) // 2
-                if has_groups:  # alike, but no copy: only the table ties these together
-                    pixels = pixels + look(rng.randint(10**6, 10**7)) // 4
-                name = f"{subject}_{visit}.{rng.choice(['png', 'jpg'])}"
-                save(f"set{seed}/{name}", (pixels if has_groups else forms[visit](pixels)).copy())
-                is_test = subject < 20 or (visit > 0 and rng.rand() < 0.5)
+        kind, has_split = ("copies", "patient", "visitor", "frames")[seed % 4], seed % 8 > 3
+        has_groups = kind in ("patient", "visitor")  # nothing says that a visitor is a group
+        for subject in range(36 if kind == "frames" else 60):
+            label, picture = "ab"[rng.randint(2)], look(1000 * seed + subject)[::2, ::2] // 2
+            for visit in range(36 if kind == "frames" else rng.randint(2, 5)):
+                if has_groups:  # these are alike, but only the table ties them together
+                    pixels = picture + look(rng.randint(10**6, 10**7))[::2, ::2] // 4
+                    pixels *= np.uint8(visit > 0 or seed < 8)  # in half of the sets, one is blank
+                elif kind == "frames":
+                    pixels = picture + rng.randint(3, size=picture.shape, dtype="u1")
+                else:
+                    pixels = forms[visit](picture).copy()
+                suffix = rng.choice(["png", "jpg"]) if kind != "frames" else "bmp"
+                save(f"set{seed}/{(name := f'{subject}_{visit}.{suffix}')}", pixels)
+                is_test = subject < 16 or (visit > 0 and rng.rand() < 0.5)
                 split = ("train", "test")[is_test] if has_split else ""
                 rows.append(f"{name},{label},{subject if has_groups else ''},{split}")
-        Path(f"set{seed}/t.csv").write_text("\n".join(["file,label,patient,split", *rows]))
-        probe.main(f"pixels --data set{seed} --image-size 8".split())
-        scores.append(float(read_csv("runs/probe.csv")[-1]["last"]))
-    assert 40 < np.mean(scores) < 60 and max(scores) < 90
+        Path(f"set{seed}/t.csv").write_text("\n".join([f"file,label,{kind},split", *rows]))
+        command = f"pixels --data set{seed} --image-size 8 --epochs 20".split()
+        if kind == "visitor":
+            with pytest.raises(InputError, match="--group-column visitor "):
+                probe.main(command)
+        probe.main(command + ["--group-column", "visitor"] * (kind == "visitor"))
+        scores.setdefault(kind, []).append(float(read_csv("runs/probe.csv")[-1]["last"]))
+    means = [np.mean(each) for each in scores.values()]
+    assert 40 < np.mean(means) < 60 and max(means) < 70

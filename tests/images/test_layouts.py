@@ -1,29 +1,37 @@
-"""Data sets as people lay them out. An image's grey level tells its class: cat 60, dog 120."""
+"""Sets as people lay them out: what each reads as, or why it is refused and how to go on.
+
+An image's grey level tells its class: cat 60, dog 120. In a pattern, {c} is the class, {i} the
+image's number of four, and {u} a number that no other pattern has. A leading ! makes masks.
+"""
 
 import random
+import shlex
 import shutil
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import for_monitor, for_pretraining, for_probe, load, save
+from helpers import load, save
 
+import prepare
 from small_data_ssl.cli import InputError
 from small_data_ssl.images import Reading
 from small_data_ssl.own import layouts
 
 GREY = {"cat": 60, "dog": 120}
 MASK = np.tri(8, dtype=np.uint8) * 255
-BOTH, NONE = {"cat": 2, "dog": 2}, {"": 4}
+BOTH, TWICE, NONE = {"cat": 2, "dog": 2}, {"cat": 4, "dog": 4}, {"": 4}
+ONE, TEST, VAL = {"train": BOTH}, {"train": BOTH, "test": BOTH}, {"train": BOTH, "val": BOTH}
 
 
-def write(*patterns, root="set"):
-    """Four images for each pattern, in which {c} is the class and {i} a number. ! makes masks."""
-    for p, pattern in enumerate(patterns):
-        for i, c in enumerate(["cat", "dog"] * 2):
-            name = pattern.lstrip("!").format(c=c, i=i, u=f"{10 * p + i:03d}")
-            save(f"{root}/{name}", MASK if pattern[0] == "!" else GREY[c] + i)
+def rows(pattern, *places):
+    return [
+        pattern.format(c=c, i=i, u=f"{10 * p + i:03d}", cat=1 - i % 2, dog=i % 2)
+        for p in places or [0]
+        for i, c in enumerate(["cat", "dog"] * 2)
+    ]
 
 
 def table(name, *lines):
@@ -31,11 +39,12 @@ def table(name, *lines):
     Path("set", name).write_text("\n".join(lines), encoding="utf-8")
 
 
-def rows(pattern, p=0):
-    pets = enumerate(["cat", "dog"] * 2)
-    return [
-        pattern.format(c=c, i=i, u=f"{10 * p + i:03d}", cat=1 - i % 2, dog=i % 2) for i, c in pets
-    ]
+def write(patterns, tables=None):
+    for p, pattern in enumerate(shlex.split(patterns)):
+        for i, name in enumerate(rows(pattern.lstrip("!"), p)):
+            save(f"set/{name}", MASK if pattern[0] == "!" else [*GREY.values()][i % 2] + i)
+    for name, lines in (tables or {}).items():
+        table(name, *lines)
 
 
 def read(source="set", **reading):
@@ -49,219 +58,268 @@ def read(source="set", **reading):
     return found
 
 
+def classes(*names, each=4):
+    return {"train": dict.fromkeys(names, each)}
+
+
+def case(patterns, expected, tables=None, source="set", column=None):
+    return pytest.param(patterns, tables, source, column, expected, id=patterns[:60])
+
+
+ONE_HOT = ["filename, cat, dog", *rows("{i}.png, {cat}, {dog}")]
+SUBMITTED = {
+    "train.csv": ["id,label", *rows("{u}.png,{c}")],
+    "sample_submission.csv": ["id,label", *rows("{u}.png,cat", 1)],
+}
+READS_AS = [
+    # Split folders
+    case("seg_train/seg_train/{c}/{i}.png seg_test/seg_test/{c}/{i}.png seg_pred/{i}.png", TEST),
+    case("train_set/{c}/{i}.png test_set/{c}/{i}.png", TEST),
+    case("x/TrainingData/{c}/{i}.png x/TESTSET/{c}/{i}.png", TEST),
+    case("'Train Data/{c}/{i}.png' 'Final Test/{c}/{i}.png'", TEST),
+    case("train/{c}/{i}.png eval/{c}/{i}.png", VAL),
+    case("train/{i}.png val/{i}.png eval/{i}.png", {"train": NONE, "val": NONE, "test": NONE}),
+    case("images/train2017/{i}.png images/val2017/{i}.png", {"train": NONE, "val": NONE}),
+    case("{c}/train/{i}.png {c}/test/{i}.png", TEST),
+    case("{c}/{i}.png test/{c}/{i}.png", TEST),
+    case("images/{i}.png test/{i}.png", {"train": NONE, "test": NONE}),
+    case("train/{c}/{i}.png train2/{c}/{i}.png val/{c}/{i}.png", VAL),
+    case("train/{c}/{i}.png test/{c}/{i}.png unlabeled/{i}.png", TEST | {"train": BOTH | NONE}),
+    case("{c}/{i}.png Unlabelled/{i}.png", {"train": BOTH | NONE}),
+    case("images_part_1/{u}.png images_part_2/{u}.png", {"train": {"": 8}}),
+    # Masks
+    case("images/{i}.png !masks/{i}.png", {"train": NONE}),
+    case("JPEGImages/{i}.png !SegmentationClass/{i}.png", {"train": NONE}),
+    case("img/img_{i}.png !mask/m{i}.png", {"train": NONE}),
+    case("{c}/{i}.png !{c}/{i}_mask.png !{c}/{i}_mask_1.png", ONE),
+    case("train/img/{i}.png !train/gt/{i}.png val/img/{i}.png", {"train": NONE, "val": NONE}),
+    # Classes with the names of other things
+    case("mask/{i}.png no_mask/{i}.png", classes("mask", "no_mask")),
+    case("mask/{u}.png hat/{u}.png", classes("mask", "hat")),
+    case("label/{i}.png bottle/{i}.png cap/{i}.png", classes("label", "bottle", "cap")),
+    case("masks/{i}.png hats/{i}.png wigs/{i}.png", classes("masks", "hats", "wigs")),
+    case("control/{i}.png test/{i}.png", classes("control", "test")),
+    case("valid/{i}.png invalid/{i}.png", classes("valid", "invalid")),
+    case("runs/{i}.png walks/{i}.png", classes("runs", "walks")),
+    case("1/{i}.png 10/{i}.png 2/{i}.png", classes("1", "10", "2")),
+    case("NA/{i}.png =1/{i}.png a,b/{i}.png 1.0/{i}.png", classes("NA", "=1", "a,b", "1.0")),
+    # Tables and lists
+    case("{i}.png", ONE, {"t.csv": ["file,species", *rows("{i}.png,{c}")]}),
+    case("{i}.png", ONE, {"t.csv": ["file,patient_id,dx", *rows("{i}.png,P{i},{c}")]}),
+    case("{i}.png", {"train": NONE}, {"t.csv": ["file,patient_id", *rows("{i}.png,P{cat}")]}),
+    case("{i}.png", {"train": NONE}, {"t.csv": ["file,label,confidence", *rows("{i}.png,{c},1")]}),
+    case("{c}/{i}.png", ONE, {"meta.csv": ["file,label,site", *rows("{i}.png,{dog},x")]}),
+    case("{c}/{i}.png", ONE, {"meta.csv": ["file,age,site", *rows("{i}.png,{i},x")]}),
+    case(
+        "{i}.png",
+        {"train": {"0": 1, "1": 1, "": 2}},
+        {"t.csv": ["file,label", "0.png,0", "1.png,1.0", "2.png,NA", "3.png,#N/A"]},
+    ),
+    case(
+        "{i}.png",
+        {"train": {"Red fox": 3, "hare": 1}},
+        {"t.csv": ["file,label", "0,Red fox", "1,red fox", "2,Red\u00a0fox", "3,hare"]},
+    ),
+    case(
+        "images/{c}/{u}.png images/{c}/{u}.png",
+        TEST,
+        {"meta/train.txt": rows("{c}/{u}"), "meta/test.txt": rows("{c}/{u}", 1)},
+    ),
+    case(
+        "images/{c}/{u}.png images/{c}/{u}.png",
+        TEST,
+        {"split.csv": ["image,split", *rows("{c}/{u},train"), *rows("{c}/{u},test", 1)]},
+    ),
+    case(
+        "'a/my {u}.png' 'a/my {u}.png'",
+        VAL,
+        {"meta/train.txt": rows("a/my {u}.png {c}"), "meta/val.txt": rows("a/my {u}.png {c}", 1)},
+    ),
+    case(
+        "train/{i}.png valid/{i}.png",
+        VAL,
+        {f"{x}/_classes.csv": ONE_HOT for x in ("train", "valid")},
+    ),
+    case(
+        "train/{i}.png",
+        ONE,
+        {"train/metadata.jsonl": rows('{{"file_name": "{i}.png", "label": "{c}"}}')},
+    ),
+    case("train/{u}.png test/{u}.png", {"train": BOTH, "test": NONE}, SUBMITTED),
+    case("img/{u}.png img/{u}.png", {"train": BOTH, "test": NONE}, SUBMITTED, "set/train.csv"),
+    case(
+        "img/{u}.png img/{u}.png",
+        {"train": BOTH, "test": NONE},
+        {
+            "train.csv": ["id,age,target", *rows("{u},9,{c}")],
+            "test.csv": ["id,age", *rows("{u},9", 1)],
+        },
+    ),
+    case("train/{c}/{i}.png val/{i}.png", VAL, {"val.csv": ["ImageId,Class", *rows("{i},{c}")]}),
+    case(
+        "../far/{i}.png", ONE, {"t.csv": ["path,label", *rows("../far/{i}.png,{c}")]}, "set/t.csv"
+    ),
+    case(
+        "day1/{i}.png day2/1.png",
+        {"train": {"dog": 1}},
+        {"t.csv": ["file,label", *rows("day2/{i}.png,{c}")]},
+        "set/t.csv",
+    ),
+    case(unicodedata.normalize("NFD", "é{i}.png"), ONE, {"t.csv": rows("é{i}.png,{c}")}),
+    case("{u}.png", ONE, {"t.csv": rows("{u}.png  0.5      {c}")}, column="column3"),
+    case(
+        "VOC/JPEGImages/f{u}.png VOC/JPEGImages/f{u}.png example.png",
+        {"train": NONE, "val": NONE},
+        {
+            "VOC/train.txt": rows("f{u}"),
+            "VOC/val.txt": rows("f{u}", 1),
+            "test.csv": ["filename,kind,xmin", *rows("f{u}.png,seed,3", 0, 1)],
+        },
+        column="none",
+    ),
+    case(
+        "train/pets/{c}/{i}.png test/pets/{c}/{i}.png icons/{c}.png",
+        TEST,
+        {f"{x}.txt": rows(x + "/pets/{c}/{i}.png, {c}, 0") for x in ("train", "test")}
+        | {"classes.csv": ["Item,Kind,Icon", "cat,pet,icons/cat.png", "dog,pet,icons/dog.png"]},
+        column="column2",
+    ),
+]
+
+
+@pytest.mark.parametrize(("patterns", "tables", "source", "column", "expected"), READS_AS)
+def test_reads_as(patterns, tables, source, column, expected):
+    """And the table that prepare.py writes gives the same images, with the same labels."""
+    write(patterns, tables)
+    assert read(source, label_column=column) == expected
+    flags = ["--label-column", column] if column else []
+    prepare.main([source, *flags, *"--image-size 8 --cache cache --table out/test.csv".split()])
+    first, again = load(source, label_column=column), load("out/test.csv")
+    assert first.keys() == again.keys()
+    for split, images in first.items():
+        assert images.classes == again[split].classes
+        for name in ("keys", "labels", "families"):
+            assert vars(images)[name].tolist() == vars(again[split])[name].tolist()
+
+
+SITES = "north/{c}/{i}.png south/{c}/{i}.png"
+SIGNS = "north/sign{cat}7/{u}.png south/sign{cat}7/{u}.png"
+PATHS = [f"{script}/sign{i}7" for script in ("north", "south") for i in (0, 1)]
+TWO = {"t.csv": ["file,dx,site", *rows("{i}.png,{c},arm")]}
+BATCHES = {f"Labels of Batch {i}.csv": ["image ID,class", *rows("{i},{c}")] for i in (1, 2)}
+ACROSS = {"t.csv": ["file,label", "0.png,a", "1.png,a", "2.png,b", "3.png,b"]}
+REGIONS = {"t.csv": ["file,label", "0.png,NA", "1.png,EU", "2.png,NA", "3.png,EU"]}
+MASSES = {"t.csv": ["file,mass", *rows("{u}.png,{u}.5", *range(6))]}
+# The last but one is a value of --label-column that the error names, or None for its draft.
+IS_REFUSED = [
+    (SITES, None, "folder2", {"train": TWICE}),
+    (SITES, None, "folder1", classes("north", "south")),
+    (SIGNS, None, "folders", classes(*PATHS, each=2)),
+    (SIGNS, None, None, classes(*PATHS, each=2)),
+    ("Dataset/{c}/{i}.png Examples/{c}.png", None, "folder2", {"train": BOTH | {"": 2}}),
+    ("Dataset/{c}/{i}.png Examples/{c}.png", None, None, {"train": BOTH | {"": 2}}),
+    ("Dataset/{u}.png Examples/{u}.png", None, "none", {"train": {"": 8}}),
+    ("pics/{u}.png " * 6 + "logo/a.png", None, "none", {"train": {"": 25}}),
+    ("train/{i}.png test_tube/{i}.png", None, "folder1", classes("train", "test_tube")),
+    ("toy_train/{i}.png test_tube/{i}.png", None, None, classes("toy_train", "test_tube")),
+    ("{c}/{i}.bmp !{c}/{i}.png", None, None, ONE),
+    ("raw/{i}.png masks/{i}.png", None, None, {"train": NONE}),
+    ("hat/{i}.png mask/{i}.png", None, "folder1", classes("hat", "mask")),
+    ("{i}.png", TWO, "dx", ONE),
+    ("{i}.png", TWO, "none", {"train": NONE}),
+    ("{i}.png", REGIONS, None, classes("NA", "EU", each=2)),
+    ("{u}.png " * 6, MASSES, "none", {"train": {"": 24}}),
+    ("{c}/{i}.png", ACROSS, "label", classes("a", "b", each=2)),
+    ("{c}/{i}.png", ACROSS, "folder1", ONE),
+    ("'Batch 1/{i}.png' 'Batch 2/{i}.png'", BATCHES, "class", {"train": TWICE}),
+    ("a/{i}.png b/{i}.png", {"t.csv": rows("{i}.png,{c}")}, "folder1", classes("a", "b")),
+    (
+        "img/{u}.png " * 3 + "a.png",
+        {"test.csv": rows("{u}.png,{c}", 0, 1, 2)},
+        None,
+        {"train": {"": 13}},
+    ),
+]
+
+
+@pytest.mark.parametrize(("patterns", "tables", "column", "expected"), IS_REFUSED)
+def test_is_refused_with_advice_that_works(patterns, tables, column, expected):
+    write(patterns, tables)
+    with pytest.raises(InputError) as refusal:
+        load("set")
+    said, _, draft = str(refusal.value).rpartition("--data ")
+    if column:
+        assert column in said.partition("--label-column ")[2].replace(".", " ").split()
+    assert (read(label_column=column) if column else read(draft)) == expected
+    assert Path(draft).exists() and ("--export" in said) == (tables is MASSES)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("separator", [",", ";", "\t", " ", "   "])
+@pytest.mark.parametrize("style", ["plain", "capitals", "empty rows", "title"])
+def test_one_table_gives_one_result_however_it_was_saved(encoding, separator, style):
+    write("images/{u}.png images/{u}.png")
+    lines = [
+        "file,kept,label,split",
+        *rows("{u}.png,4°C,{c},train"),
+        *rows("{u}.png,é,{c},test", 1),
+    ]
+    if style == "capitals":
+        lines = [x.upper().replace("CAT", "cat").replace("DOG", "dog") for x in lines]
+    elif style == "empty rows":
+        lines = ["", *lines[:3], ",,,", "", *lines[3:], ",,,"]
+    elif style == "title":
+        lines = ["Pets of Zoë", "", *lines]
+    text = "\n".join(lines).replace(",", separator)
+    Path("set/labels.csv").write_text(text, encoding, newline="\r\n")
+    assert read() == read("set/labels.csv") == TEST
+
+
 @pytest.mark.parametrize(
-    ("patterns", "expected", "said"),
+    "lines",
     [
-        (
-            "seg_train/seg_train/{c}/{i}.png seg_test/seg_test/{c}/{i}.png seg_pred/{i}.png",
-            {"train": BOTH, "test": BOTH},
-            "left out: 4 images outside the splits (seg_pred/)",
-        ),
-        ("train_set/{c}/{i}.png test_set/{c}/{i}.png", {"train": BOTH, "test": BOTH}, "in splits"),
-        ("x/TrainingData/{c}/{i}.png x/TESTSET/{c}/{i}.png", {"train": BOTH, "test": BOTH}, ""),
-        ("train/{c}/{i}.png eval/{c}/{i}.png", {"train": BOTH, "val": BOTH}, "val: 2 classes"),
-        ("train/{i}.png val/{i}.png eval/{i}.png", {"train": NONE, "val": NONE, "test": NONE}, ""),
-        ("images/train2017/{i}.png images/val2017/{i}.png", {"train": NONE, "val": NONE}, ""),
-        ("{c}/train/{i}.png {c}/test/{i}.png", {"train": BOTH, "test": BOTH}, "(cat 2, dog 2)"),
-        ("{c}/{i}.png test/{c}/{i}.png", {"train": BOTH, "test": BOTH}, ""),
-        ("images/{i}.png test/{i}.png", {"train": NONE, "test": NONE}, ""),
-        (
-            "train/{c}/{i}.png train2/{c}/{i}.png val/{c}/{i}.png",
-            {"train": BOTH, "val": BOTH},
-            "train2/",
-        ),
-        (
-            "train/{c}/{i}.png test/{c}/{i}.png unlabeled/{i}.png",
-            {"train": BOTH | NONE, "test": BOTH},
-            "and 4 unlabelled",
-        ),
-        ("{c}/{i}.png Unlabelled/{i}.png", {"train": BOTH | NONE}, ""),
-        ("images/{i}.png !masks/{i}.png", {"train": NONE}, "left out: 4 masks (masks/)"),
-        ("JPEGImages/{i}.png !SegmentationClass/{i}.png", {"train": NONE}, "4 masks"),
-        ("img/img_{i}.png !mask/m{i}.png", {"train": NONE}, "4 masks"),
-        ("{c}/{i}.png !{c}/{i}_mask.png !{c}/{i}_mask_1.png", {"train": BOTH}, "8 masks"),
-        (
-            "train/images/{i}.png !train/gt/{i}.png val/images/{i}.png",
-            {"train": NONE, "val": NONE},
-            "",
-        ),
-        ("images_part_1/{u}.png images_part_2/{u}.png", {"train": {"": 8}}, "without labels"),
-        # Classes may have such names too.
-        ("mask/{i}.png no_mask/{i}.png", {"train": {"mask": 4, "no_mask": 4}}, ""),
-        ("mask/{i}.png hat/{i}.png", {"train": {"mask": 4, "hat": 4}}, ""),
-        ("control/{i}.png test/{i}.png", {"train": {"control": 4, "test": 4}}, ""),
-        ("valid/{i}.png invalid/{i}.png", {"train": {"valid": 4, "invalid": 4}}, ""),
-        ("toy_train/{i}.png test_tube/{i}.png", {"train": {"toy_train": 4, "test_tube": 4}}, ""),
+        ["id;score;label", *rows("{u}.PNG;0,{i};{c}")],
+        ["id\tscore\tlabel", *rows("pets\\{u}\t0,{i}\t{c}")],
+        ["Pets, by Zoë;;", ";;", "ID;Score;Label", "", *rows("{i};0,{i}; {c} "), ";;"],
+        ["sep=;", "image;label;;", *rows("{i},0;{c};;")],
+        [",file,label", *rows("{dog},{u}.png,{c}")],
+        rows("{u}.png,{c}"),
     ],
 )
-def test_folders(patterns, expected, said, capsys):
-    write(*patterns.split())
-    assert read() == expected and said in capsys.readouterr().err
-
-
-def test_unlabelled_images_pretrain_and_are_not_probed():
-    write("train/{c}/{i}.png", "unlabeled/{i}.png")
-    for i in range(4):
-        save(f"set/test/cat/{i}.png", 70 + i)
-    assert len(for_pretraining("set", 8, "cache")[0]) == 8
-    assert [len(part) for part in next(for_probe("set", 8, "cache"))[1:]] == [4, 4]
-
-
-def test_two_sites_of_the_same_classes_are_refused_with_ways_that_work():
-    write("north/{c}/{i}.png", "south/{c}/{i}.png")
-    with pytest.raises(InputError, match="2 sets.* same 2 classes.*--label-column folder2"):
-        load("set")
-    assert read("set/north") == {"train": BOTH}
-    assert read(label_column="folder2") == {"train": {"cat": 4, "dog": 4}}
-    assert read(label_column="folder1") == {"train": {"north": 4, "south": 4}}
-
-
-def test_one_training_class_pretrains_whole_and_the_probe_says_why_it_cannot():
-    write(
-        "train/cat/{u}.png",
-        "train/cat/{u}.png",
-        "test/{c}/{i}.png",
-        "!ground_truth/dog/{i}_mask.png",
-    )
-    assert [images.labels.unique().tolist() for images in load("set").values()] == [[0, 1], [0]]
-    assert len(for_pretraining("set", 8, "cache")[0]) == 8
-    with pytest.raises(InputError, match="train has only one class, cat"):
-        next(for_probe("set", 8, "cache"))
-
-
-def test_lists_or_a_table_give_the_split_of_class_folders():
-    write("images/{c}/{u}.png", "images/{c}/{u}.png")
-    table("meta/train.txt", *rows("{c}/{u}"))
-    table("meta/test.txt", *rows("{c}/{u}", 1))
-    assert read() == {"train": BOTH, "test": BOTH}
-    shutil.rmtree("set/meta")
-    table("meta/split.csv", "image,split", *rows("{c}/{u},train"), *rows("{c}/{u},test", 1))
-    assert read() == {"train": BOTH, "test": BOTH}
-
-
-def test_a_table_with_two_likely_labels_asks_which(capsys):
-    write("images_part_1/{u}.png", "images_part_2/{u}.png")
-    table(
-        "meta.csv", "case,image_id,dx,site", *rows("c{u},{u},{c},arm"), *rows("c{u},{u},{c},leg", 1)
-    )
-    with pytest.raises(InputError, match="--label-column dx or site or none"):
-        load("set")
-    assert read(label_column="DX") == {"train": {"cat": 4, "dog": 4}}
-    assert read(label_column="none") == {"train": {"": 8}}
-    with pytest.raises(InputError, match="no labels under 'age'; its columns are case, image_id"):
-        load("set", label_column="age")
-
-
-def test_class_folders_come_before_a_table_unless_it_cuts_across_them():
-    write("{c}/{i}.png")
-    table("meta.csv", "file,label,site", *rows("{i}.png,{dog},x"))
-    assert read() == {"train": BOTH}
-    table("meta.csv", "file,label", "0.png,a", "1.png,a", "2.png,b", "3.png,b")
-    with pytest.raises(InputError, match="--label-column folder1 or label"):
-        load("set")
-
-
-@pytest.mark.parametrize(
-    ("name", "header", "row"),
-    [
-        ("metadata.csv", "file_name,label", "{i}.png,{c}"),
-        ("_classes.csv", "filename, cat, dog", "{i}.png, {cat}, {dog}"),
-    ],
-)
-def test_a_table_in_each_split(name, header, row):
-    write("train/{i}.png", "valid/{i}.png")
-    for split in ("train", "valid"):
-        table(f"{split}/{name}", header, *rows(row))
-    assert read() == {"train": BOTH, "val": BOTH}
-
-
-@pytest.mark.parametrize("folders", [("train", "test"), ("images", "images")])
-def test_a_sample_submission_marks_test_images_and_labels_none(folders):
-    write(*(f"{folder}/{{u}}.png" for folder in folders))
-    table("train.csv", "id,label", *rows("{u}.png,{c}"))
-    table("sample_submission.csv", "id,label", *rows("{u}.png,cat", 1))
-    assert read() == read("set/train.csv") == {"train": BOTH, "test": NONE}
-
-
-def test_a_table_labels_a_flat_split_beside_class_folders():
-    write("train/{c}/{i}.png", "val/{i}.png")
-    table("val.csv", "ImageId,Class", *rows("{i},{c}"))
-    assert read() == {"train": BOTH, "val": BOTH}
-
-
-def test_a_table_may_point_out_of_its_folder_and_our_predictions_are_no_labels():
-    write("{i}.png", root="pictures")
-    table("list.csv", "path,label", *rows("../pictures/{i}.png,{c}"))
-    assert read("set/list.csv") == {"train": BOTH}
-    table("../pictures/guesses.csv", "file,label,confidence", *rows("{i}.png,{c},0.9"))
-    assert read("pictures") == {"train": NONE}
-
-
-@pytest.mark.parametrize(
-    ("lines", "encoding"),
-    [
-        (["id,score,label", *rows("{u}.png,0.{i},{c}")], "utf-8-sig"),
-        (["id;score;label", *rows("{u}.PNG;0,{i};{c}")], "utf-8"),
-        (["id\tscore\tlabel", *rows("pets\\{u}\t0,{i}\t{c}")], "utf-16"),
-        (["Pets, by Zoë;;", ";;", "ID;Score;Label", "", *rows("{i};0,{i}; {c} "), ";;"], "utf-8"),
-        (["sep=;", "image;label;;", *rows("{i},0;{c};;")], "cp1252"),
-        ([",file,label", *rows("{dog},{u}.png,{c}")], "utf-8"),
-        (rows("{u}.png,{c}"), "utf-8"),
-    ],
-)
-def test_a_label_table_however_it_was_saved(lines, encoding):
-    write("pets/{u}.png")
-    Path("set/labels.csv").write_text("\n".join(lines), encoding, newline="\r\n")
-    assert read() == read("set/labels.csv") == {"train": BOTH}
+def test_a_spreadsheet_may_have_changed_the_files_names(lines):
+    write("pets/{u}.png", {"labels.csv": lines})
+    assert read() == read("set/labels.csv") == ONE
 
 
 def test_rows_with_no_image_and_images_with_no_row_are_counted(capsys):
-    write("{u}.png")
-    table("labels.csv", "file,label", *rows("{u}.png,{c}")[:3], "gone.png,cat", "lost.png,dog")
+    write("{u}.png", {"t.csv": [*rows("{u}.png,{c}")[:3], "gone.png,cat", "lost.png,dog"]})
     assert read() == {"train": {"cat": 2, "dog": 1, "": 1}}
     said = capsys.readouterr().err
-    assert "2 rows have no image, such as 'gone.png'" in said and "1 images have no row" in said
+    assert "gone.png" in said and "003.png" in said
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
+    ("text", "column", "cause"),
     [
-        (b"file,label\na/0.png,caf\x81\x8d\x00", "not text"),
-        (b"file,label\nx.png,cat", "names an image"),
-        (b"file,label\n0.png,cat", "could be a/0.png or b/0.png"),
+        (b"file,label\na/0.png,caf\x81\x8d\x00", None, "not text"),
+        (b"file,label\nx.png,cat", None, "names an image"),
+        (b"file,label\n0.png,cat", None, "a/0.png or b/0.png"),
+        (b"file,label\na/0.png,cat", "age", "'age'.* file, label"),
     ],
 )
-def test_a_table_that_cannot_be_read_names_the_cause(text, cause):
-    write("a/{i}.png", "b/{i}.png")
+def test_a_table_that_cannot_be_read_names_the_cause(text, column, cause):
+    write("a/{i}.png b/{i}.png")
     Path("set/labels.csv").write_bytes(text)
     with pytest.raises(InputError, match=cause):
-        load("set/labels.csv")
+        load("set/labels.csv", label_column=column)
 
 
-def test_medmnist():
-    labels = np.array([[10], [2], [2]])
-    images = np.broadcast_to(labels[..., None], (3, 28, 28)).astype("u1")
-    arrays = {
-        f"{s}_{k}": x
-        for s in ("train", "val", "test")
-        for k, x in (("images", images), ("labels", labels))
-    }
-    np.savez("set.npz", **arrays)
-    assert read("set.npz") == dict.fromkeys(("train", "val", "test"), {"10": 1, "2": 2})
-    assert load("set.npz")["val"].pixels[:, 2, 0, 0].tolist() == [10, 2, 2]
-    np.savez("set.npz", train_images=np.zeros((3, 28, 28, 28), "u1"))
-    with pytest.raises(InputError, match=r"train_images is \(3, 28, 28, 28\)"):
-        load("set.npz")
-
-
-NAMES = (
-    "train Train_set val validation test TestData eval unlabeled images masks cat dog 0 1 x".split()
-)
+NAMES = "train Train_set val test TestData eval unlabeled images masks cat dog 0 1 x".split()
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_any_tree_is_read_with_every_file_accounted_for_or_refused_in_one_line(seed):
-    rng, outcomes, root = random.Random(seed), Counter(), Path("set")
+def test_any_tree_becomes_a_table_in_which_every_file_is_accounted_for(seed):
+    rng, settled, root = random.Random(seed), 0, Path("set")
     save("image.png", MASK)
     for _ in range(100):
         shutil.rmtree(root, ignore_errors=True)
@@ -272,28 +330,14 @@ def test_any_tree_is_read_with_every_file_accounted_for_or_refused_in_one_line(s
         for name in files:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).hardlink_to("image.png")
-        if has_table := rng.random() < 0.4:
+        if rng.random() < 0.4:
             lines = (f"{name},{rng.choice('ab')}" for name in sorted(files) if rng.random() < 0.8)
             table("t.csv", "file,label", *lines)
-        try:
-            layout = layouts.list_folder(root, Reading(8, Path("cache")))
-        except InputError as error:
-            outcomes["refused"] += 1
-            assert "\n" not in str(error)
-            continue
-        outcomes["read"] += 1
-        found = [name for entries in layout.splits.values() for name, _ in entries]
-        found += [name for names in layout.left_out.values() for name in names]
-        assert sorted(n for n in found if not (has_table and n == "t.csv")) == sorted(files)
-        tops = {name.split("/")[0] for name, _ in layout.splits.get("train", ())}
-        assert not ("train" in tops and tops & {"test", "val"})
-        assert all(
-            -1 <= y < len(layout.classes) for entries in layout.splits.values() for _, y in entries
-        )
-    assert outcomes["read"] > 70
-
-
-def test_a_monitor_takes_the_same_choices():
-    write("a/{c}/{i}.png", "b/{c}/{i}.png")
-    reference, _ = for_monitor("set", label_column="folder2")
-    assert list(reference.classes) == ["cat", "dog"]
+        layout = layouts.list_folder(root, Reading(8, Path("cache")))
+        assert sorted(e.file for e in layout.entries if e.file != "t.csv") == sorted(files)
+        assert {e.label for e in layout.entries} <= {"", *layout.classes}
+        if not layout.doubt:
+            used = (e for e in layout.entries if e.split == "train" and not e.left_out)
+            tops, settled = {e.file.split("/")[0] for e in used}, settled + 1
+            assert not ("train" in tops and tops & {"test", "val"})
+    assert settled > 40

@@ -233,7 +233,7 @@ def test_images_are_decoded_once_and_again_when_they_change(monkeypatch):
     assert summary(load("set")["train"]) == [(9, -1)]
     save("set/2.bmp", 2)
     assert summary(load("set")["train"]) == [(9, -1), (2, -1)]
-    assert len(visible("cache/cache-decoded")) == 2  # older versions are gone
+    assert len(visible("cache/cache-decoded")) == 4  # older versions are gone
 
 
 def test_an_interrupted_decode_leaves_no_cache(monkeypatch):
@@ -280,7 +280,7 @@ def test_a_file_named_by_its_whole_path_is_read_again_though_its_size_and_time_s
         assert summary(load(task)["test"]) == [(grey, 0)]
 
 
-@pytest.mark.parametrize("suffix", ["uint8", "json"])
+@pytest.mark.parametrize("suffix", ["uint8", "json", "looks", "copies"])
 def test_a_damaged_cache_is_named_and_deleting_it_helps(suffix):
     save("set/1.png", 1)
     load("set")
@@ -302,7 +302,7 @@ def test_a_zip_may_have_backslashes_replaces_its_old_copy_and_must_fit_the_disk(
     for grey in (1, 2):
         write(grey)
         assert summary(load("a.zip")["train"]) == [(grey, 0), (grey, 1)]
-    assert [len(visible(f"cache/cache-{kind}")) for kind in ("unzipped", "decoded")] == [1, 2]
+    assert [len(visible(f"cache/cache-{kind}")) for kind in ("unzipped", "decoded")] == [1, 4]
     write(3)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
     with pytest.raises(InputError, match="a.zip unzips to .* free"):

@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import for_probe, read_csv, save
+from helpers import for_probe, read_csv, save, train as pretrain
 from PIL import Image
 
 import common
@@ -122,6 +123,18 @@ def test_new_deep_images_get_the_labelled_ones_scale():
         assert {row["label"] for row in read_csv("runs/predictions.csv")} == {name}
 
 
+def test_an_export_keeps_the_scale_of_the_checkpoints_run():
+    for i in range(12):
+        noise = np.random.RandomState(i).randint(500, 1500, (8, 8)).astype("u2")
+        for name, gain in (("one/dim", 1), ("one/bright", 4), ("two/dim", 1)):
+            save(f"{name}/{i}.png", noise * gain + np.uint16(i * (gain > 1)))
+    run, found = pretrain(Path("one"), flags="--steps 1 --schedule cosine --eval-every 0"), []
+    for plate, name in (("one", "dim/0.png"), ("two", "0.png")):
+        probe.main([str(run / "final.pt"), "--data", plate, "--export", "x.npz"])
+        found.append(np.load("x.npz")["features"][np.load("x.npz")["names"] == name])
+    assert found[0] == pytest.approx(found[1], abs=1e-5) and found[0].shape == (1, 64)
+
+
 def test_colour_sees_the_colours_and_not_their_places():
     pixels = np.random.RandomState(0).randint(256, size=(8, 8, 3), dtype="u1")
     for name, image in {"a": pixels, "b": pixels[::-1], "c": pixels[..., ::-1]}.items():
@@ -132,12 +145,14 @@ def test_colour_sees_the_colours_and_not_their_places():
 
 
 @pytest.mark.parametrize("name", ["test_vit.r160_in1k", "resnet18.a1_in1k"])
-def test_timm_features_are_those_of_its_own_pipeline_on_the_original_files(hub, name):
+def test_timm_features_are_those_of_the_whole_original_file(hub, name):
     save("set/a.png", np.random.RandomState(0).randint(256, size=(200, 300, 3), dtype="u1"))
     probe.main([f"timm:{name}", *"--data set --image-size 8 --export x.npz".split()])
     model = hub.create_model(name, num_classes=0).eval()
-    transform = hub.data.create_transform(**hub.data.resolve_model_data_config(model))
-    expected = model(transform(Image.open("set/a.png"))[None])
+    config = hub.data.resolve_model_data_config(model)
+    whole = np.array(Image.open("set/a.png").resize(config["input_size"][1:], Image.BICUBIC))
+    x = (torch.tensor(whole) / 255 - torch.tensor(config["mean"])) / torch.tensor(config["std"])
+    expected = model(x.permute(2, 0, 1)[None])
     found = torch.tensor(np.load("x.npz")["features"])
     torch.testing.assert_close(
         found, expected, atol=1e-4 * float(expected.detach().max()), rtol=1e-3

@@ -154,6 +154,13 @@ def test_an_encoder_without_cls_is_probed_by_its_patch_mean(data, finished):
         probe.main([*flags, "--pool", "cls"])
 
 
+def test_a_method_that_trains_the_patch_mean_is_scored_on_it(data, finished):
+    flags = [str(finished("extras.frugal") / "final.pt"), "--data", str(data), "--epochs", "1"]
+    for pool in ([], ["--pool", "cls"]):
+        probe.main([*flags, "--protocol", "cifar10-barlow", *pool])
+    assert [row["pool"] for row in read_csv("runs/probe.csv")] == ["mean", "cls"]
+
+
 def test_pixels_are_the_image_averaged_to_8_by_8(data):
     probe.main(["pixels", "--data", str(data), "--image-size", "32", "--export", "pixels.npz"])
     images, *_ = datasets.one_task(str(data), common.Config(image_size=32).reading).values()

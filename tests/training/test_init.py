@@ -2,11 +2,14 @@
 
 import shutil
 import sys
+from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from helpers import METHODS, assert_identical, part, read_csv, train
+from helpers import METHODS, assert_identical, part, read_csv, save, train
+from torchvision.models import resnet50
 
 import common
 import probe
@@ -99,3 +102,45 @@ def test_a_plain_file_of_timm_named_weights_starts_a_run_and_is_probed(data, hub
     torch.testing.assert_close(common.load_encoder(start)(images), expected, atol=1e-4, rtol=0)
     probe.main(["backbone.pth", str(start), "--data", str(data), "--protocol", "knn"])
     assert len({row["last"] for row in read_csv("runs/probe.csv")}) == 1
+
+
+@pytest.mark.parametrize("form", ["mae", "teacher", "dinov2", "safetensors"])
+def test_released_weights_load_as_a_plain_file_does(form):
+    vit, path = (
+        common.ViT("micro", 32).eval(),
+        "w.safetensors" if form == "safetensors" else "w.pth",
+    )
+    weights = vit.state_dict()
+    if form == "safetensors":
+        pytest.importorskip("safetensors.torch").save_file(weights, path)
+    else:
+        inner = {f"backbone.{name}": x for name, x in weights.items()}
+        student = {name: 2 * x for name, x in inner.items()}
+        stored = {
+            "mae": {"model": weights | {"decoder_pos_embed": torch.ones(1)}},
+            "teacher": {"student": student, "teacher": inner, "args": Namespace(lr=1)},
+            "dinov2": weights | {"mask_token": torch.zeros(1, 64)},
+        }
+        torch.save(stored[form], path)
+    pretrained.start([started := common.ViT("micro", 32)], path)
+    for encoder in (started, common.load_encoder(pretrained.load(path))):
+        assert_identical(encoder.state_dict(), weights)
+
+
+def test_a_resnet_50s_weights_load_without_their_classifier():
+    theirs, images = resnet50().eval(), torch.randn(1, 3, 32, 32)
+    torch.save(theirs.state_dict(), "w.pth")
+    theirs.fc = torch.nn.Identity()
+    torch.testing.assert_close(
+        common.load_encoder(pretrained.load("w.pth"))(images), theirs(images)
+    )
+
+
+def test_the_heads_of_a_plain_vit_s_are_not_guessed():
+    save("set/a.png", np.random.RandomState(0).randint(256, size=(16, 16, 3), dtype="u1"))
+    torch.save(common.ViT("small", 16).state_dict(), "w.pth")
+    flags = "--data set --export x.npz --precision fp32".split()
+    with pytest.raises(InputError, match="--arch small.*timm:NAME"):
+        probe.main(["w.pth", *flags])
+    probe.main(["w.pth", *flags, "--arch", "small"])
+    assert np.load("x.npz")["features"].shape == (1, 384)
