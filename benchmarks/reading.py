@@ -1,6 +1,6 @@
 """How prepare.py's time and memory grow with a folder of images and its label table.
 
-python -m benchmarks.reading 10000 100000
+python -m benchmarks.reading 100 100000
 """
 
 import os
@@ -44,7 +44,7 @@ def measure(count: int) -> dict[str, tuple[float, float]]:
 
 
 if __name__ == "__main__":
-    for count in map(int, sys.argv[1:] or (10_000, 100_000)):
+    for count in map(int, sys.argv[1:] or (100, 100_000)):
         for start, (seconds, gigabytes) in measure(count).items():
             print(
                 f"{count:>7} images, {start} start: {seconds:5.1f} CPU seconds, {gigabytes:.2f} GB"

@@ -1,4 +1,4 @@
-"""Scoring with a few labels a class: probe.py --shots."""
+"""Scoring with a few labels for each class: probe.py --shots."""
 
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean, stdev
@@ -22,12 +22,15 @@ class Guess(NamedTuple):
     probabilities: Tensor
 
 
-def logistic_regression(train: Tensor, labels: Tensor, test: Tensor) -> Guess:
-    """For few labels. It minimises the summed cross-entropy plus half the squared weights, on
-    standardised features: scikit-learn's default. That has one minimum, so there is no rate or
-    number of epochs to choose. Images go in parts, as there may be thousands of classes.
+def logistic_regression(train: Tensor, labels: Tensor, test: Tensor, pool: str = "") -> Guess:
+    """A classifier for few labels: scikit-learn's default, on standardised features.
+
+    It minimises the summed cross-entropy plus half the squared weights. That has one minimum, so
+    there is no rate or number of epochs to choose. `pool` names the kind of features.
     """
     spread, mean = torch.std_mean(train.double(), dim=0, correction=0)
+    if pool in ("pca", "mirror"):  # a scale of its own would amplify each weak direction's noise
+        spread[:] = spread.square().mean().sqrt()
     spread[spread <= 1e-6 * mean.abs()] = torch.inf  # a constant feature, but for rounding
     x, test = (train - mean) / spread, (test - mean) / spread
     classes, targets = labels.unique(return_inverse=True)
@@ -38,6 +41,7 @@ def logistic_regression(train: Tensor, labels: Tensor, test: Tensor) -> Guess:
     def loss() -> Tensor:
         weights.grad = bias.grad = None
         (total := penalty * weights.square().sum() / len(x)).backward()
+        # The images go in parts, because there may be thousands of classes.
         for part, truth in zip(x.split(size), targets.split(size), strict=True):
             error = F.cross_entropy(part @ weights + bias, truth, reduction="sum") / len(x)
             error.backward()
@@ -66,8 +70,8 @@ def draw_labels(train: Images, shots: int, orders: list[Tensor]) -> Tensor:
     return torch.stack(orders)[:, : shots * len(classes)]
 
 
-def cross_validate(x: Tensor, images: Images, shots: int, test: Images) -> Row:
-    """The same classifier, scored on five folds of the training images, of which x is the features.
+def cross_validate(x: Tensor, images: Images, shots: int, test: Images, pool: str) -> Row:
+    """The same classifier, scored on five folds of some training images, whose features are x.
 
     Each class counts as much as it does in the test set. So the two scores differ only if the test
     images are unlike the training images of their classes.
@@ -79,7 +83,7 @@ def cross_validate(x: Tensor, images: Images, shots: int, test: Images) -> Row:
     for held in (folds % 5 == fold for fold in range(5)):
         rows = (~held).nonzero().flatten()
         rows = rows[place_in_class(labels[rows])[0] < shots]
-        guess = logistic_regression(x[rows], labels[rows], x[held])
+        guess = logistic_regression(x[rows], labels[rows], x[held], pool)
         is_right[held] = (guess.labels == labels[held]).float()
     count = len(images.classes)
     recall = labels.bincount(is_right, count) / labels.bincount(minlength=count).clamp(min=1)
@@ -88,6 +92,7 @@ def cross_validate(x: Tensor, images: Images, shots: int, test: Images) -> Row:
 
 
 def score(
+    pool: str,
     embed: Embed,
     splits: Splits,
     train: Images,
@@ -102,12 +107,13 @@ def score(
     needed = torch.cat([draws.flatten(), checked]).unique()
     x, y = (embed(images)[0] for images in (train[needed], test))
     places, labels = torch.searchsorted(needed, draws.contiguous()), train.labels[needed]
+    x_checked = x[torch.searchsorted(needed, checked)]
     for shots in dict.fromkeys(all_shots):
         drawn = places[:, : places.shape[1] * shots // most]
-        guesses = torch.stack([logistic_regression(x[i], labels[i], y).labels for i in drawn])
+        guesses = torch.stack([logistic_regression(x[i], labels[i], y, pool).labels for i in drawn])
         percents = scores.accuracies(guesses.numpy(), test.labels.numpy())
         row: Row = {"test": test.identity(), "train": train.identity()} | found
-        row |= cross_validate(x[torch.searchsorted(needed, checked)], train[checked], shots, test)
+        row |= cross_validate(x_checked, train[checked], shots, test, pool)
         row |= {"best": fmean(percents), "last": fmean(percents)}
         row |= {"train_images": drawn.shape[1], "test_images": len(test), "shots": shots}
         row["spread"] = f"{stdev(percents) if len(orders) > 1 else 0:.2f}"

@@ -73,7 +73,7 @@ def finder(names: Iterable[str], home: str) -> Find:
 def tidy(cells: list[str]) -> list[str]:
     """1, 1.0 and 1,0 are one value, and N/A is none. So is NA, if it stands among numbers."""
     distinct = dict.fromkeys(cells)
-    has_words = any(not re.fullmatch(f"{NUMBER}|NA|", cell) for cell in distinct)
+    has_words = any(not re.fullmatch(f"{NUMBER}|#?N/?A|NaN|nan|", cell) for cell in distinct)
     missing = ("N/A", "#N/A", "NaN", "nan", "" if has_words else "NA")
     whole = ("" if c in missing else re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", c) for c in distinct)
     return [*map(dict(zip(distinct, one_spelling(whole), strict=True)).__getitem__, cells)]

@@ -76,7 +76,9 @@ def list_folder(source: Path, how: Reading, above: Sequence[str] = ()) -> Layout
         has = "".join(f"; {s.name} has {', '.join(s.header)}" for s in sheets[:3])
         raise InputError(f"{root} has no labels under '{column}'{has}")
     if likely and not doubt:
-        doubt = f"{len(likely)} files, such as {min(likely)}, seem to be masks, but no name says so"
+        what = f"{len(likely)} files, such as {min(likely)}, seem to be masks"
+        in_folder = sign_in(min(likely).rpartition("/")[0])
+        doubt = what + ". If they are a class, give --label-column folder1" * bool(in_folder)
     used = {sheet.name for sheet in sheets}
     left_out = {name: "not an image" for name in files if not is_image(name) and name not in used}
     left_out |= {n: "no row" if table else "outside the splits" for n in parent if not splits[n]}

@@ -53,7 +53,7 @@ def calibrated(probabilities: Tensor, held: Tensor, is_right: Tensor) -> Tensor:
     targets = torch.where(is_right, (right + 1) / (right + 2), 1 / (wrong + 2)).double()
     line = torch.zeros(2, dtype=torch.float64, requires_grad=True)
 
-    def logit(p: Tensor) -> Tensor:  # a guess that is surer is never taken for less sure
+    def logit(p: Tensor) -> Tensor:  # the slope is positive, so the guesses keep their order
         return line[0].exp() * p.logit(1e-6) + line[1]
 
     def loss() -> Tensor:
@@ -77,17 +77,17 @@ def predict(embedder: Embedder, source: str, how: Reading, folder: Path, out: Pa
     new = cache.load(Layout(folder, "images to label", entries), how)["new"]
     if new.scales.keys() - train.scales.keys():
         note(f"warning: {source} has no images of that depth, so these have a scale of their own")
-    _, embed = embedder(train)
+    pool, embed = embedder(train)
     x, y = (embed(images)[0] for images in (train, new))
     folds = train.families.unique(return_inverse=True)[1] % 5
     if not folds.any():
         raise InputError(f"{source} is one group, so no confidence can be measured")
     held = [folds == fold for fold in folds.unique()]
-    tried = [logistic_regression(x[~rows], train.labels[~rows], x[rows]) for rows in held]
+    tried = [logistic_regression(x[~rows], train.labels[~rows], x[rows], pool) for rows in held]
     labels, sureness = map(torch.cat, zip(*tried, strict=True))
     is_right = labels == torch.cat([train.labels[rows] for rows in held])
     print(f"{100 * is_right.double().mean():.1f}% of the labels are right in cross-validation")
-    labels, probabilities = logistic_regression(x, train.labels, y)
+    labels, probabilities = logistic_regression(x, train.labels, y, pool)
     guesses = zip(new.names, labels, calibrated(probabilities, sureness, is_right), strict=True)
     rows = [{"file": n, "label": train.classes[c], "confidence": f"{p:.4f}"} for n, c, p in guesses]
     tables.write_csv(out, rows)

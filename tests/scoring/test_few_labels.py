@@ -43,6 +43,17 @@ def test_the_regression_is_scikit_learns_at_any_scale(count, classes):
         )
 
 
+def test_the_weak_directions_of_a_pca_are_not_scaled_up():
+    y = torch.arange(220) % 2
+    x = 0.01 * torch.randn(220, 190)
+    x[:, 0] += y
+    right = [
+        few_labels.logistic_regression(x[:10], y[:10], x[20:], pool).labels
+        for pool in ("mean", "pca")
+    ]
+    assert (right[0] == y[20:]).sum() < 195 and (right[1] == y[20:]).all()
+
+
 def test_shots_are_the_mean_and_spread_of_scikit_learn_on_balanced_draws(data, finished):
     flags = [str(finished("barlow") / "final.pt"), "--data", str(data)]
     probe.main([*flags, "--export", "x.npz"])
