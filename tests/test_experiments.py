@@ -492,10 +492,11 @@ def test_own_never_reads_its_results_as_images_and_a_seed_can_be_added(planned, 
         planned("own", ".", FLAGS="--device cpu --lr 1")
 
 
-def test_own_begins_with_the_check_and_scores_the_features_that_export_gives(planned, data, capsys):
+def test_own_begins_with_the_check_and_scores_what_export_gives(planned, data, monkeypatch):
+    monkeypatch.setattr("experiments.own.note", (said := []).append)
     jobs = planned("own", str(data), PRETRAINED="", FLAGS="--device cpu")
     assert {(job[0].arch, job[1].pool) for job in jobs} == {("conv", None)}
-    assert "constant guess scores 25.0" in capsys.readouterr().err.partition("own: ")[0]
+    assert "25.0%" in said[0]  # a constant guess among four classes
 
 
 def test_own_without_labels_gives_each_method_its_own_export(planned, data):

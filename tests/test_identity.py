@@ -209,7 +209,10 @@ def test_an_old_row_is_kept_but_not_taken_for_the_new_weights(data, capsys):
 
 
 @pytest.mark.parametrize("flags", ["--pool mean", "--seed 3 --patch-size 4"])
-def test_the_verdicts_command_is_for_the_encoder_that_was_scored(data, capsys, flags):
+def test_the_verdicts_command_is_for_the_encoder_that_was_scored(capsys, flags):
+    data = Path("set")
+    for i in range(80):  # a verdict needs classes that an untrained encoder can tell apart
+        save(data / ("train", "test")[i % 4 > 1] / "ab"[i % 2] / f"{i}.png", 170 * (i % 2) + i)
     typed = f"random --data {data} --arch micro --image-size 16 {flags}".split()
     probe.main([*typed, "--shots", "2"])
     probe.main([*typed, "--predict", str(data / "test"), "--out", "expected.csv"])
