@@ -28,7 +28,7 @@ from small_data_ssl.disk import atomic
 from small_data_ssl.figures import charts, curves, selection, thesis
 from small_data_ssl.figures.results import Point, Results
 from small_data_ssl.images import Images, Reading
-from small_data_ssl.own import files, sources
+from small_data_ssl.own import outputs, sources
 from small_data_ssl.own.verdict import verdict
 from small_data_ssl.pretrained import TIMM
 
@@ -370,7 +370,7 @@ def main(argv: list[str] | None = None) -> Any:
     embedded = cli.extra("matplotlib", "plot.py").rc_context({"pdf.fonttype": 42})  # TrueType
     with atomic(out) as partial, embedded:
         figure.savefig(partial, format=out.suffix[1:].lower(), dpi=110)
-    files.sign(out)  # so that it is never read as an image of a data set
+    outputs.sign(out)  # so that it is never read as an image of a data set
     note(f"written to {out}")
     return figure
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from small_data_ssl import data
 from small_data_ssl.cli import CACHE, InputError, flag, launch, note, parse, positional, printable
 from small_data_ssl.images import Reading
-from small_data_ssl.own import cache, check, files, sources
+from small_data_ssl.own import cache, check, outputs, sources
 from small_data_ssl.tables import write_csv
 
 
@@ -24,7 +24,7 @@ class Config:
     cache: str = flag(CACHE, "where downloads and decoded images go")
     label_column: str | None = flag(None, "which column of a table holds the classes")
     bands: str | None = flag(None, "which bands are red, green and blue, such as 3,2,1")
-    group_column: str | None = flag(None, "a column like patient_id; no group is ever divided")
+    group_column: str | None = flag(None, "a column whose groups, such as patients, stay whole")
     table: Path | None = flag(None, "write what was read to this .csv file, which --data accepts")
 
     def __post_init__(self) -> None:
@@ -47,7 +47,7 @@ def check_set(source: str, how: Reading, table: Path | None) -> None:
                 row["left_out"] = row["left_out"] or ("" if name in notes else "unreadable")
                 row["note"] = notes.get(name, "")
             write_csv(table, [*rows.values()])
-            files.sign(table)
+            outputs.sign(table)
             note(f"written to {table}")
 
 
@@ -55,7 +55,7 @@ def main(argv: list[str] | None = None) -> None:
     cfg = parse(Config, argv, __doc__)
     how = Reading(cfg.image_size, Path(cfg.cache), cfg.label_column, cfg.bands, cfg.group_column)
     if cfg.table:
-        files.require_replaceable(cfg.table, "--table")
+        outputs.require_replaceable(cfg.table, "--table")
     for source in cfg.sources:
         if source in data.NAMED:
             for load in data.tasks(source, how).values():

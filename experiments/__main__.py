@@ -26,7 +26,7 @@ from experiments import barlow_thesis, critical_periods, ijepa_thesis, ours, run
 from experiments.plan import Figure, Job, Plan, as_path, count, variable
 from small_data_ssl.cli import InputError, launch, note
 from small_data_ssl.disk import require_writable
-from small_data_ssl.own.files import RESULTS
+from small_data_ssl.own.outputs import RESULTS
 
 PAPERS = (*barlow_thesis.TARGETS, *ijepa_thesis.TARGETS, *critical_periods.TARGETS)
 OURS = ours.laptop, ours.record, ours.sprint, ours.demo, ours.course

@@ -10,31 +10,38 @@ from small_data_ssl.own.table import BETWEEN_GROUPS
 
 def find_groups(sheets: list[Sheet], chosen: str | None, labels: Column) -> tuple[Column, str]:
     """Each image's groups, and a question for the user if a column only seems to hold groups."""
-    found: dict[str, list[str]] = defaultdict(list)
-    wanted, likely = {plain(name) for name in [chosen, *chosen.split(",")]} if chosen else set(), []
-    used: dict[str, None] = {}
+    wanted = {plain(name) for name in [chosen, *chosen.split(",")]} if chosen else set()
+    columns: dict[str, Column] = defaultdict(dict)  # by heading, of all tables together
+    likely = []
     for sheet in sheets if chosen != "none" else ():
-        own, headings = [labels.get(image, "") for image in sheet.images], []
-        for name, cells in sheet.columns.items():
-            if plain(name) in wanted or (not chosen and is_named(name, GROUP) and cells != own):
-                headings.append(name)
+        own = [labels.get(image, "") for image in sheet.images]
+        names = [n for n in sheet.columns if (plain(n) in wanted if chosen else is_named(n, GROUP))]
+        names = [name for name in names if chosen or sheet.columns[name] != own]
         if not (chosen or sheet.is_ours):
-            others = (n for n in sheet.columns if n not in headings and not is_named(n, LABEL))
-            likely += [n for n in others if seems_a_group(sheet, n, own, found_in=headings)]
-        for i, name in enumerate(headings + [name for name in likely if name in sheet.columns]):
+            others = (n for n in sheet.columns if n not in names and not is_named(n, LABEL))
+            likely += [name for name in others if seems_a_group(sheet, name, own, names)]
+        for name in sheet.columns.keys() & {*names, *likely}:
             for image, cell in zip(sheet.images, sheet.columns[name], strict=True):
-                found[image] += [f"{name}={cell}" if i else cell] * bool(cell)
-            used |= {name: None} if any(sheet.columns[name]) else {}
-    if chosen not in (None, "none") and not used:
+                if cell:
+                    columns[plain(name)][image] = cell
+    if chosen not in (None, "none") and not columns:
         raise InputError(f"the set has no table with groups under '{chosen}'")
-    groups = {image: BETWEEN_GROUPS.join(dict.fromkeys(cells)) for image, cells in found.items()}
+    # The widest groups come first, and give a family its name. A column that shares no image with
+    # them may be the same column of another table, under another heading.
+    used = sorted(columns, key=lambda name: (len({*columns[name].values()}), name))
+    groups = defaultdict(list)
+    for name in used:
+        is_first = name == used[0] or columns[name].keys().isdisjoint(columns[used[0]])
+        for image, cell in columns[name].items():
+            groups[image].append(cell if is_first else f"{name}={cell}")
+    found = {image: BETWEEN_GROUPS.join(cells) for image, cells in groups.items()}
     if likely:
         what = f"images with the same {likely[0]} have the same label, as a patient's scans would"
         flag = f"--group-column {shlex.quote(','.join(used))}"
-        return groups, f"{what}. Give {flag} to keep them together, or else --group-column none"
+        return found, f"{what}. Give {flag} to keep them together, or else --group-column none"
     if used:
         note(f"images with the same {' or '.join(used)} all go to training, or all to the test")
-    return groups, ""
+    return found, ""
 
 
 def seems_a_group(sheet: Sheet, name: str, labels: list[str], found_in: list[str]) -> bool:

@@ -15,7 +15,7 @@ from small_data_ssl.cli import InputError, note
 from small_data_ssl.data import one_task
 from small_data_ssl.disk import atomic
 from small_data_ssl.images import Images, Reading, Splits
-from small_data_ssl.own import cache, files, holdout
+from small_data_ssl.own import cache, files, holdout, outputs
 from small_data_ssl.own.few_labels import Embed, logistic_regression
 from small_data_ssl.own.table import Entry, Layout
 from small_data_ssl.tables import Row
@@ -67,7 +67,7 @@ def calibrated(probabilities: Tensor, held: Tensor, is_right: Tensor) -> Tensor:
 
 def predict(embedder: Embedder, source: str, how: Reading, folder: Path, out: Path) -> None:
     """Fit all labelled training images, and label every image below the folder."""
-    files.require_replaceable(out, "--out")
+    outputs.require_replaceable(out, "--out")
     if not folder.is_dir():
         raise InputError(f"--predict takes a folder of images, which {folder} is not")
     train = holdout.labelled_train(one_task(source, how), source)
@@ -91,5 +91,5 @@ def predict(embedder: Embedder, source: str, how: Reading, folder: Path, out: Pa
     guesses = zip(new.names, labels, calibrated(probabilities, sureness, is_right), strict=True)
     rows = [{"file": n, "label": train.classes[c], "confidence": f"{p:.4f}"} for n, c, p in guesses]
     tables.write_csv(out, rows)
-    files.sign(out)
+    outputs.sign(out)
     note(f"labels for {len(rows)} images written to {out}")

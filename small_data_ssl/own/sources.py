@@ -13,8 +13,9 @@ from small_data_ssl.disk import digest
 from small_data_ssl.images import Images, Reading, Splits
 from small_data_ssl.own import bundles, cache
 from small_data_ssl.own.archives import unzip
-from small_data_ssl.own.files import DRAFTS, TABLES, UNZIPPED, files_in, is_image, sign, subfolders
+from small_data_ssl.own.files import DRAFTS, TABLES, UNZIPPED, files_in, is_image, subfolders
 from small_data_ssl.own.layouts import list_folder, list_our_table
+from small_data_ssl.own.outputs import sign
 from small_data_ssl.own.table import Entry, Layout, is_our_table
 from small_data_ssl.tables import read_table, write_csv
 

@@ -139,14 +139,19 @@ def test_columns_that_rename_the_classes_or_repeat_by_chance_are_no_groups():
     assert len(load("set")["train"].families.unique()) == 60
 
 
-def test_every_group_column_holds_and_the_first_alone_still_names_the_family():
+def test_every_group_column_holds_in_any_order():
     patients()
     before = load("set")["train"].families.tolist()
     visits = [(p, v) for p in range(40) for v in range(3)]
     table("file,patient,slide,label", (f"{p}_{v}.png,P{p},S{p}_{v % 2},{p % 2}" for p, v in visits))
     assert load("set")["train"].families.tolist() == before
     table("file,slide,patient,label", (f"{p}_{v}.png,S{p}_{v % 2},P{p},{p % 2}" for p, v in visits))
-    assert numbers(scored()[0]).isdisjoint(numbers(scored()[1]))
+    assert load("set")["train"].families.tolist() == before
+    table(
+        "file,slide,patient,label",
+        (f"{p}_{v}.png,S{p},{f'P{p}' * (v < 2)},{p % 2}" for p, v in visits),
+    )
+    assert len(load("set")["train"].families.unique()) == 40
 
 
 def test_a_black_slice_joins_no_patients_even_after_a_run_has_met_it():
