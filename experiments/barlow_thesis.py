@@ -23,11 +23,10 @@ def curves(results: Path) -> Plan:
         yield (job := train(results, method, "-official" * bool(masks), n, seed, *masks))
         scored = [job.run / "final.pt", *["random"] * (seed not in seen), "--seed", seed]
         seen.add(seed)
-        pool = ["--pool", "mean"] * (Path(method).name == "frugal")  # it trains no CLS output
-        yield probe(results, cifar, *scored, "--protocol", "cifar10-ijepa", "cifar10-barlow", *pool)
+        yield probe(results, cifar, *scored, "--protocol", "cifar10-ijepa", "cifar10-barlow")
         yield probe(results, variable("VTAB"), *scored)
         # Standardised too, or else MAE is judged by its features' scale.
-        yield probe(results, cifar, *scored, "--protocol", "cifar10-barlow", *pool, "--standardize")
+        yield probe(results, cifar, *scored, "--protocol", "cifar10-barlow", "--standardize")
 
 
 def lr(results: Path) -> Plan:
