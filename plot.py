@@ -4,10 +4,12 @@
     python plot.py log runs/barlow_n4000_seed43
     python plot.py checkpoints results/h100/*_seed* results/h100/*/probe_cifar.csv
     python plot.py neighbours results/laptop/weights/moco.pt --data my_photos
+    python plot.py views dino.py --data photo.jpg
 
 A line is the mean over seeds, and its band runs from the lowest seed to the highest. Hollow
-diamonds and dotted levels are the papers' published values. A table of the same is printed.
-A probe's score is that of its last epoch, but for its best beside a paper's, which is a best too.
+diamonds and dotted levels are the papers' published values. The same numbers are printed as a
+table. A probe's score is taken at its last epoch. Beside published values it is taken at its best
+epoch, because the papers report that.
 """
 
 import sys
@@ -69,7 +71,7 @@ class Picture(NamedTuple):
 
 
 def sharp(images: Images) -> Tensor:
-    """For the eye, from the files: an encoder may get far fewer pixels."""
+    """The images read again at 128 pixels for display, since an encoder may get far fewer."""
     return images.reread(lambda image: pil_to_tensor(image.resize((128, 128))), 128).pixels / 255
 
 
@@ -85,7 +87,7 @@ def spread(values: Tensor, size: int) -> Tensor:
 
 
 def views(subject: Subject) -> Picture:
-    """what a training step makes of an image: its views, and its masks"""
+    """the views and masks of a training step; a script may stand in for the checkpoint"""
     images = subject.first.pixels / 255
     count, size, rows = len(images), images.shape[-1], {"image": images}
     seen: list[Tensor] = []
@@ -103,11 +105,11 @@ def views(subject: Subject) -> Picture:
         name = "student sees" if len(seen) > 1 else "to predict" if i else "encoder sees"
         view = seen[i if len(seen) > 1 else 0]
         rows[name + " " * i] = torch.where(spread(mask, size) > 0, view, 0.5)  # a name may repeat
-    return Picture(f"{subject.method}: what one step makes of an image", rows)
+    return Picture(f"{subject.method}: each column is one random draw of the views", rows)
 
 
 def reconstructions(subject: Subject) -> Picture:
-    """what MAE paints into the hidden patches, beside their means alone"""
+    """MAE's predictions for the hidden patches, beside the patches' true means"""
     model = subject.model
     if not hasattr(model, "decoder"):
         raise InputError(f"reconstructions are MAE's, and {subject.method} has no decoder")
@@ -164,7 +166,7 @@ def captions(images: Images) -> list[str]:
 
 
 def neighbours(subject: Subject) -> Picture:
-    """the images with the nearest features, and the nearest before any training"""
+    """each image's nearest neighbours by its features, and by an untrained encoder's"""
     images = subject.images[torch.arange(min(5000, len(subject.images)))]
     if len(images) < 2:
         raise InputError("neighbours need two images or more; give --data a folder")
@@ -226,8 +228,8 @@ class Config:
     label_column: str | None = flag(None, "which column of a table holds their classes")
     bands: str | None = flag(None, "which bands are red, green and blue, such as 3,2,1")
     query: tuple[str, ...] = flag((), "which of them to show: by file name, or by class")
-    seed: int = flag(0, "fixes a picture's images and views", least=0, most=2**32 - 1)
-    script: Path | None = flag(None, "the method's script, if not ours or in the working folder")
+    seed: int = flag(0, "the seed of a picture's images and views", least=0, most=2**32 - 1)
+    script: Path | None = flag(None, "the method's script, if it is not found by its name")
     cache: str | None = flag(None, "where decoded images go (default: the run's)")
 
 
@@ -255,6 +257,13 @@ def picture(cfg: Config) -> Any:
         if needs_script or not cfg.data:
             raise InputError(f"{name} has only neighbours and attention, and they need --data")
         encoder, model, size = baselines.Pretrained(name), None, 64
+    elif name.endswith(".py"):  # views need no trained weights
+        if cfg.figure != "views" or not cfg.data:
+            raise InputError("only views can be drawn from a script, and they need --data")
+        script = scripts.load(Path(name))
+        name, model = Path(name).stem, script.Model(script.Config())
+        encoder = next(x for x in model.modules() if isinstance(x, common.Encoder))
+        size = encoder.image_size
     else:
         saved = pretrained.load(name)
         name, encoder = saved["method"], common.load_encoder(saved)
@@ -267,6 +276,8 @@ def picture(cfg: Config) -> Any:
     else:
         images = common.training_images(saved, None, cfg.cache)
     images = queries_first(images, cfg.query)
+    if len(images) == 1 and cfg.figure in ("views", "reconstructions"):  # a new draw in each column
+        images = images[torch.zeros(SHOWN, dtype=torch.long)]
     subject = Subject(name, model, encoder, images, len(cfg.query) or SHOWN)
     torch.manual_seed(cfg.seed)
     with torch.no_grad():
@@ -274,7 +285,7 @@ def picture(cfg: Config) -> Any:
 
 
 def defaults(results: Results, name: str, script: Path | None) -> dict[str, str]:
-    """Of one flag, for each method. A table stores only the flags that differ from those."""
+    """Each method's default for one flag. A table stores only flags that differ from these."""
     found = {}
     for method in {row["method"] for row in results.rows + results.runs}:
         path = script or scripts.find(method)

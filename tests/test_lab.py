@@ -71,6 +71,16 @@ def test_a_check_passes_the_right_loss_and_names_each_mistake(method):
     ]
 
 
+def test_a_check_tells_lambda_from_its_complement_and_survives_any_answer():
+    assert "1 - lambda" in check.fault("barlow", lambda a, b, w: barlow_twins(a, b, 1 - w))
+    norm = torch.nn.BatchNorm1d(6, affine=False)
+    assert check.fault("barlow", lambda a, b, w: barlow_twins(norm(a), norm(b), w)) is None
+    assert check.fault("barlow", lambda *x: barlow_twins(*x).double()) is None
+    assert ".item()" in check.fault("barlow", lambda *x: barlow_twins(*x).item())
+    assert "cannot be multiplied" in check.fault("barlow", lambda a, b, w: a @ b)
+    assert "NoneType" in check.fault("barlow", lambda *x: None)
+
+
 def test_ijepas_exercise_is_the_scripts_loss():
     model = ijepa.Model(ijepa.Config(arch="micro", image_size=32, patch_size=4, targets=1))
     view, contexts, _ = model.views(torch.rand(2, 3, 32, 32))

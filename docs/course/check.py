@@ -34,7 +34,7 @@ class Exercise(NamedTuple):
 
 def draw(*shape: int) -> Tensor:
     """Neither centred nor of unit length, so that leaving out a normalisation shows."""
-    return (0.3 + torch.randn(shape) * (0.5 + torch.rand(shape))).double()
+    return 0.3 + torch.randn(shape) * (0.5 + torch.rand(shape))
 
 
 def standardized(x: Tensor, dim: int, correction: int = 0) -> Tensor:
@@ -75,7 +75,7 @@ def ijepa_by(
 
 EXERCISES = {
     "barlow": Exercise(
-        lambda: (z := draw(16, 6), z + draw(16, 6), 0.5),
+        lambda: (z := draw(16, 6), z + draw(16, 6), 0.3),
         [barlow.barlow_loss],
         {
             "the wrong dimension: standardise each feature over the batch": partial(
@@ -90,6 +90,9 @@ EXERCISES = {
             ),
             "the wrong sign on the second term": partial(barlow_by, sign=-1),
             "the second term is missing": partial(barlow_by, sign=0),
+            "the second term's weight is lambda, not 1 - lambda": lambda a, b, w: barlow_by(
+                a, b, 1 - w
+            ),
         },
     ),
     "moco": Exercise(
@@ -138,28 +141,34 @@ EXERCISES = {
 
 
 def measure(loss: Loss, exercise: Exercise, seed: int) -> list[Tensor]:
-    """The value, and the gradient of the first two inputs. MAE's second is pixels, with none."""
+    """The loss and its gradients in the first two inputs. MAE's second, the pixels, gets none."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         a, b, *rest = exercise.inputs()
     learned = [a.requires_grad_(), b.clone().requires_grad_()]
     value = loss(a, b if exercise is EXERCISES["mae"] else learned[1], *rest)
+    value = torch.as_tensor(value)  # .item() leaves a float, which has no gradient
     if value.ndim or not value.requires_grad:
         return [value.detach()]
-    return [value.detach().double(), *torch.autograd.grad(value, learned, materialize_grads=True)]
+    return [value.detach().float(), *torch.autograd.grad(value, learned, materialize_grads=True)]
 
 
 def is_close(a: Tensor, b: Tensor) -> bool:
-    return bool((a - b).norm() <= 1e-3 * b.norm())  # an epsilon may stand anywhere
+    return bool((a - b).norm() <= 1e-3 * b.norm())  # loose enough for any usual epsilon
 
 
 def fault(method: str, loss: Loss) -> str | None:
     exercise = EXERCISES[method]
-    value, *gradients = measure(loss, exercise, 0)
+    try:
+        value, *gradients = measure(loss, exercise, 0)
+    except NotImplementedError:
+        raise
+    except (RuntimeError, TypeError, IndexError, ValueError) as error:
+        return f"it does not give a loss, but the error: {error}"
     if value.ndim:
         return f"it must be one number, and has the shape {tuple(value.shape)}"
     if not gradients:
-        return "no gradient reaches the student: a detach or a no_grad covers too much"
+        return "the loss has no gradient: look for an .item(), a detach or a no_grad"
     for right in exercise.right:
         expected, first, second = measure(right, exercise, 0)
         if is_close(value, expected) and gradients[1].any() and not second.any():
@@ -174,7 +183,7 @@ def fault(method: str, loss: Loss) -> str | None:
     if is_close(a, b) and a < 0:
         return "the wrong sign: lowering this loss would make the method worse"
     if is_close(a, b):
-        return f"it is {a:.3g} times the right value: see to a sum, a mean or a constant"
+        return f"it is {a:.3g} times the right value: check your sums, means and constants"
     return f"it gives {value:.4g}, where the formula gives {expected:.4g}"
 
 

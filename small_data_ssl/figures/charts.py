@@ -1,4 +1,4 @@
-"""A figure's points -> panels of curves, printed as a table and drawn. Labels are made here."""
+"""Groups a figure's points into panels of curves, prints them as a table, and draws them."""
 
 import copy
 import json
@@ -93,6 +93,7 @@ def is_bound(seeds: list[Point]) -> bool:
 def print_table(panels: Panels) -> None:
     for panel, curves in panels.items():
         print(f"\n{title(panel, panels)}: {panel.y_label}".rstrip(": "))
+        width = max(44, *(len(series.label) for series in curves))
         for series, curve in curves.items():
             for x in in_order(curve):
                 (low, mean, high), count = band(curve[x], panel.spread), len(curve[x])
@@ -103,7 +104,7 @@ def print_table(panels: Panels) -> None:
                     value += f"  ({kind}{low:.4g} to {high:.4g}, {count} runs)  {deviation}"
                 value += f"  {BOUND}" if is_bound(curve[x]) else ""
                 place = "" if x is None else f"{panel.x_label} {x}".strip().replace("\n", " ")
-                print(f"  {series.label:<44} {place:<24} {value}".rstrip())
+                print(f"  {series.label:<{width}} {place:<24} {value}".rstrip())
 
 
 def looks(panels: Panels) -> dict[Series, tuple[str, int]]:
@@ -219,7 +220,8 @@ def draw(panels: Panels, size: tuple[float, float] | None = None, above: str = "
         else:
             axes.locator_params(axis="x", integer=all(x % 1 == 0 for x in xs))
         # An untrained network's trace can be a hundred times the rest, as can one method's loss.
-        if panel.y_label == "trace" or (panel.subject == "loss" and axes.dataLim.ymin > 0):
+        is_wide = 0 < 20 * axes.dataLim.ymin < axes.dataLim.ymax
+        if panel.y_label == "trace" or (panel.subject == "loss" and is_wide):
             axes.set_yscale("log")
         axes.grid(alpha=0.25)
         labels = {BOUND, *(series.label for series in curves)}
