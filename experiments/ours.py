@@ -1,11 +1,13 @@
 """Our own experiments, for a CPU: each method's small recipe, on one small ViT."""
 
 import os
+import shlex
 from itertools import product
 from pathlib import Path
 
 from experiments import plan
-from experiments.plan import SIX, Figure, Job, Plan, folder, pretrain, probe, tool, variable
+from experiments.plan import SIX, Figure, Plan, folder, pretrain, probe, tool, variable
+from small_data_ssl.cli import extra
 from small_data_ssl.scripts import ROOT
 
 CURVES = "--no-published"
@@ -74,18 +76,13 @@ def sprint(results: Path) -> Plan:
             )
 
 
-# A few hundred steps on `shapes` need a quicker teacher, and have time for one block only. Most
-# of such a picture is a fine pattern, which MAE can paint only if it sees more of it.
+# The demo's short runs need a faster teacher, and have time for a decoder or predictor of one block
+# only. An image of `shapes` is mostly a fine pattern, which MAE can predict only if it sees more.
 ON_SHAPES = {
     "mae": "--decoder-depth 1 --mask-ratio 0.5 --min-crop 0.7",
     "ijepa": "--predictor-depth 1 --momentum 0.9",
 }
 PICTURES = {"barlow": "views correlation", "dino": "attention", "mae": "reconstructions"}
-
-
-def on_shapes(method: str, n: str, seed: str, run: Path, *flags: object) -> Job:
-    recipe = ["--recipe", "small", *ON_SHAPES.get(Path(method).name, "").split()]
-    return pretrain(method, n, seed, run, *recipe, *flags, data="shapes")
 
 
 def demo(results: Path) -> Plan:
@@ -97,7 +94,9 @@ def demo(results: Path) -> Plan:
     budget = plan.equal_updates(300, evaluations=8)
     for n, seed, method in product(sizes, seeds, plan.methods("barlow dino ijepa moco mae")):
         run, name, is_largest = folder(results, method, n, seed), Path(method).name, n == sizes[-1]
-        yield on_shapes(method, n, seed, run, *budget, "--save-every", 2 if is_largest else 0)
+        flags = ["--recipe", "small", *ON_SHAPES.get(name, "").split(), *budget]
+        flags += ["--save-every", 2 if is_largest else 0]
+        yield pretrain(method, n, seed, run, *flags, data="shapes")
         untrained = [run / "epoch_0000.pt", "pixels"] if is_largest else []
         yield probe(results, "shapes", run / "final.pt", *untrained, *FEW_LABELS)
         if is_largest and seed == seeds[0]:
@@ -110,46 +109,51 @@ def demo(results: Path) -> Plan:
                 yield Figure("fisher", results / "fisher.png", CURVES)
 
 
-EXERCISES = {  # each chapter's runs beside the healthy one, and what they change
-    "barlow": {"collapsed": "--redundancy-weight 0", "wide": "--projector-width 1024"},
-    "moco": {"collapsed": "--temperature 10", "shortcut": "--min-crop 1 --max-crop 1 --no-colour"},
+EXERCISES = {  # each chapter's broken runs, and the flags that break them
+    "barlow": {"collapsed": "--redundancy-weight 0"},
+    "moco": {"shortcut": "--min-crop 1 --max-crop 1 --no-colour"},
     "dino": {
-        "collapsed": "--teacher-temperature 1",
-        "no-centre": "--no-sinkhorn --no-linear-head --centre-momentum 1",
+        "no-sharpening": "--teacher-temperature 1",
+        "no-centring": "--no-sinkhorn --no-linear-head --centre-momentum 1",
     },
-    "mae": {
-        "collapsed": "--lr 1",
-        "hard": "--mask-ratio 0.9",
-        "early-noise": "--deficit 0:6",
-        "late-noise": "--deficit 18:6",
-    },
-    "ijepa": {"collapsed": "--momentum 0", "frozen-teacher": "--momentum 1"},
-    "frugal": {"warm": "--temperature 1"},
+    "mae": {"high-rate": "--lr 1"},
+    "ijepa": {"frozen-teacher": "--momentum 1"},
 }
 
 
 def course(results: Path) -> Plan:
-    """The exercises and the pictures of docs/course. METHODS picks a chapter."""
+    """The exercises of docs/course. METHODS picks a chapter, and PICTURES redraws the docs."""
     yield Figure("ends", results / "ends.png")
-    (n, *_), seeds = plan.sizes("1000"), plan.seeds("42 43")
-    images = Path(variable("PICTURES", results))
-    budget = "--epochs 24 --eval-every 3 --save-every 2"
-    for method in plan.methods(SIX):
-        exercises = {"healthy": ""} | EXERCISES.get(method, {})
+    (n, *_), seeds = plan.sizes("4000"), plan.seeds("42 43")
+    labelled = "shapes" if variable("DATA") == "shapes" else variable("CIFAR")
+    for method in plan.methods(" ".join(EXERCISES)):
+        flags = ["--recipe", "small", *plan.equal_updates(600, evaluations=3), "--save-every", 1000]
+        flags += ["--momentum", 0.95] * (method == "ijepa")  # a short run needs a faster teacher
+        exercises = {"healthy": ""} | EXERCISES[method] if method in EXERCISES else {"own": ""}
+        runs = []
         for seed, name in product(seeds, exercises):
-            run = results / f"{method}_{name}_seed{seed}"
-            yield on_shapes(method, n, seed, run, *budget.split(), *exercises[name].split())
-            untrained = [run / "epoch_0000.pt"] if name == "healthy" else []
-            yield probe(results, "shapes", run / "final.pt", *untrained, *FEW_LABELS)
-            if (method, name) == ("mae", "healthy"):
-                yield plan.fisher(run, "--batches", 4)
-        if "collapsed" in exercises:
-            good, bad = (results / f"{method}_{x}_seed{seeds[0]}" for x in ("healthy", "collapsed"))
-            yield Figure("health", images / f"{method}_health.png", "", (good, bad))
-            for picture in PICTURES.get(method, "views").split():
-                yield Figure(picture, images / f"{method}_{picture}.png", "", (good / "final.pt",))
-    if (stored := ROOT / "results").exists():  # an installed copy has no measured results
-        yield from stored_figures(stored, images)
+            runs.append(run := results / f"{method}_{name}_seed{seed}")
+            yield pretrain(method, n, seed, run, *flags, *exercises[name].split())
+            untrained = [] if exercises[name] else [run / "epoch_0000.pt"]
+            yield probe(results, labelled, run / "final.pt", *untrained, "--protocol", "linear-10k")
+        yield Figure("health", results / f"{method}_health.png", "", (*runs,))
+    if images := variable("PICTURES"):
+        yield from method_pictures(ROOT / "results", Path(images))
+        yield from stored_figures(ROOT / "results", Path(images))
+
+
+def method_pictures(stored: Path, images: Path) -> Plan:
+    """Each chapter's views, on matplotlib's public-domain photograph, and its full-size run."""
+    photo = Path(extra("matplotlib", "PICTURES").get_data_path(), "sample_data/grace_hopper.jpg")
+    on_photo = shlex.join(["--data", str(photo)])
+    for method in ("barlow", "dino", "ijepa"):
+        yield Figure("views", images / f"{method}_views.png", on_photo, (ROOT / f"{method}.py",))
+    mae = stored / "laptop/weights/mae.pt"
+    yield Figure("reconstructions", images / "mae_reconstructions.png", on_photo, (mae,))
+    for method in EXERCISES:
+        runs = sorted(stored.glob(f"h100/{method}*_seed*"))
+        size = "--size 10 5.6" if method == "dino" else "--size 10 3.2"  # DINO has five panels
+        yield Figure("health", images / f"{method}_health.png", size, (*runs,))
 
 
 FIVE = "'barlow:Barlow Twins' moco:MoCo dino:DINO mae:MAE ijepa:I-JEPA"
@@ -164,7 +168,6 @@ def stored_figures(stored: Path, images: Path) -> Plan:
     flags = "--score last --series 'frugal:our convolutional encoder' patches"
     flags += " --title 'CIFAR-10 linear probe, three seeds'"
     yield Figure("record", images / "record.png", flags, (stored / "record/probe.csv",))
-    yield Figure("peaks", images / "peaks.png", "", (*sorted(stored.glob("frugal/n*_seed*")),))
 
     runs = sorted(stored.glob("h100/*_seed*"))
     flags = f"--task cifar10 --series {FIVE} --size 5.6 4.8"
