@@ -62,7 +62,7 @@ def run_target(variables, words):
 
 
 def run_line(line):
-    words = shlex.split(line.partition(" > ")[0].replace("$SSL/", ""), comments=True)
+    words = shlex.split(line.partition(" > ")[0], comments=True)
     variables = {}
     while words and re.match(r"[A-Z_]+=", words[0]):
         variables.update([words.pop(0).split("=", 1)])
@@ -117,11 +117,14 @@ def test_its_commands_run(page, data, monkeypatch, capsys, request):
             expected = torch.tensor(left["exported"]["features"][0])
             torch.testing.assert_close(left["feature"], expected, atol=1e-4, rtol=0)
             assert left["saved"]["pool"] == pool
-    if page.name == "9-your-method.md":  # the added method is its own, to the evaluators too
-        run_line("python barlow.py --data shapes --recipe small --out runs/barlow")
-        ours, added = (read_csv(f"runs/{r}/log.csv")[1] for r in ("barlow", "hsic"))
-        assert float(added["loss"]) > 2 * float(ours["loss"])
-        assert read_csv("runs/probe.csv")[0]["method"] == "hsic"
+    if page.name == "9-your-method.md":  # both edits took hold, and the evaluators know the method
+        run_line("python byol.py --data shapes --recipe small --out runs/byol")
+        run_line("python probe.py runs/byol/final.pt --data shapes")
+        assert read_csv("runs/probe.csv")[0]["method"] == "byol"
+        model, _ = scripts.rebuild(torch.load("runs/byol/final.pt"))
+        assert isinstance(model.predictor[-1], torch.nn.Linear) and len(model.predictor) == 4
+        x = torch.randn(4, 3)
+        assert scripts.load(Path("byol.py")).contrastive_loss(x, -x, 0.1) == pytest.approx(4)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

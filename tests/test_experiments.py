@@ -215,10 +215,17 @@ def finish(target, settings):
 
 @pytest.mark.slow
 def test_course_runs_every_exercise_and_redraws_every_picture(settings):
-    flags = "--device cpu --image-size 16 --eval-every 24 --save-every 12"
-    settings |= {"FLAGS": flags, "PICTURES": "img"}
+    settings |= {"FLAGS": "--device cpu --image-size 16", "STEPS": "3", "PICTURES": "img"}
     assert "--redundancy-weight 0" in finish("course", settings).stdout
     assert set(os.listdir("img")) == set(os.listdir(ROOT / "docs/img"))
+
+
+def test_course_uses_photographs_unless_it_is_given_shapes(planned):
+    for data, labelled in (("", "cifar10"), ("shapes", "shapes")):
+        jobs = planned("course", DATA=data)
+        assert {(run.data, score.data) for run, score in jobs} == {
+            (data or "tiny-imagenet", labelled)
+        }
 
 
 def small_curves(target, settings):

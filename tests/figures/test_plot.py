@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import METHODS, drawn, for_pretraining, save, scrambled
+from helpers import METHODS, ROOT, drawn, for_pretraining, save, scrambled
 
 import common
 import mae
@@ -186,6 +186,14 @@ def test_a_picture_takes_any_images(picture, finished, photos):
             plot.main([*command, photos, "--query", "cat"])
     else:
         assert plot.main([*command, "photos/holiday 1.jpg"]).axes
+
+
+def test_a_scripts_views_of_one_photograph_differ_in_every_column(photos):
+    command = [str(ROOT / "ijepa.py"), "--data", "photos/holiday 1.jpg"]
+    images = [axes.images[0].get_array().tobytes() for axes in plot.main(["views", *command]).axes]
+    assert len(images) == 5 * 8 and len({*images[:8]}) == 1 and len({*images[16:24]}) == 8
+    with pytest.raises(InputError, match="only views"):
+        plot.main(["attention", *command])
 
 
 def test_two_pictures_take_a_timm_model(hub, photos):

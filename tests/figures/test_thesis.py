@@ -144,9 +144,7 @@ def test_a_sweep_of_runs_has_their_last_knn():
     assert lines("sweep", *runs, "--by", "lr") == {"last kNN": {"barlow": {2: 2, 3: 3}}}
 
 
-@pytest.mark.parametrize(
-    "path", ["barlow", "barlow/log_seed43.csv", "ijepa/n1000.csv", "dino/tiny.csv"]
-)
+@pytest.mark.parametrize("path", ["barlow", "barlow/log_seed43.csv", "ijepa/n1000.csv"])
 def test_the_shipped_logs_are_drawn(path):
     (knn,) = drawn(plot.main(["log", str(ROOT / "results" / path)]))["knn"].values()
     assert 1 < knn[0] < 3 and len(knn) > 1

@@ -165,7 +165,7 @@ def test_without_whitening_the_encoder_is_barlows():
 
 
 def test_its_arithmetic_beside_barlows(monkeypatch):
-    """The figures of docs/course/7-curves.md: matrix products of a whole step, for each image."""
+    """The matrix products of a whole step, for each image."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda _: None)  # it has none, and needs data
 
