@@ -15,7 +15,7 @@ The gap between the two is what a target says about its image.
 
 Method: Caron et al. 2021, "Emerging Properties in Self-Supervised Vision Transformers". It gives no
 recipe for this scale, so the head's size, the crops and the schedule are ours. With them it
-learns slowly: docs/curves.md has the scores, and docs/course/4-dino.md has flags for a short run.
+learns slowly: docs/curves.md has the scores. For a short run, use --recipe small.
 
     python dino.py --n 4000 --seed 43
 """

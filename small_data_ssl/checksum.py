@@ -9,6 +9,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -27,15 +28,21 @@ def code_of(script: Path, model: type | None = None) -> str:
     if model and not script.is_file():
         own, waiting = in_memory(model), ["common"]
     else:
-        tree = ast.parse(LOADED.get(script.resolve()) or script.read_bytes(), script)
-        own, waiting = meaning(tree), [*imports(tree)]
+        own, names = parsed(LOADED.get(script.resolve()) or script.read_bytes(), str(script))
+        waiting = [*names]
     while waiting:
-        if (name := waiting.pop()) not in texts and not name.startswith(
-            ("small_data_ssl", "torch")
-        ):
+        name = waiting.pop()
+        if name not in texts and not name.startswith(("small_data_ssl", "torch")):
             texts[name] = text_of(name, script.resolve().parent)
-            waiting += imports(ast.parse(texts[name]))
-    return digest(own, [meaning(ast.parse(text)) for _, text in sorted(texts.items()) if text])
+            waiting += parsed(texts[name], name)[1]
+    return digest(own, [parsed(text, name)[0] for name, text in sorted(texts.items()) if text])
+
+
+@cache
+def parsed(text: bytes, name: str) -> tuple[str, tuple[str, ...]]:
+    """The checksum of one file's code, and the modules that it imports."""
+    tree = ast.parse(text, name)
+    return digest(meaning(tree)), tuple(imports(tree))
 
 
 def calling_script() -> Path:

@@ -106,7 +106,7 @@ class Results:
         self.by_step |= any(any(run["folder"].glob("step_*.pt")) for run in self.runs)
 
     def clock(self, row: Row) -> str:
-        """The column for the x axis along a run. A table of an earlier release has no steps."""
+        """The column for the x axis along a run. Some stored tables have no steps."""
         return "step" if self.by_step and (row.get("step") or "log" in row) else "epoch"
 
     def scores_of(self, run: Row) -> list[Row]:
@@ -164,7 +164,7 @@ class Results:
 
 
 def is_of(row: Row, run: Row) -> bool:
-    """A table puts an x before a digest, and that of an earlier release has no digests."""
+    """A table puts an x before a digest, and some stored tables have no digests."""
     same = all(str(row.get(column) or 0) == str(run.get(column) or 0) for column in RUN[:5])
     return same and all(row.get(column) in (None, "", f"x{run.get(column)}") for column in RUN[5:])
 
@@ -185,7 +185,7 @@ def settings(flags: str) -> dict[str, str]:
 
 
 def read_scores(path: Path) -> list[Row]:
-    """What was stored as text becomes fields. A row of an earlier release has no `test`."""
+    """What was stored as text becomes fields. A stored row may have no `test`."""
     rows = scores.read(path)
     for row in rows:
         row["settings"] = settings(row.get("flags", ""))
