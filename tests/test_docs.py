@@ -45,6 +45,7 @@ def run_python(name, words):
     toy += ["--steps", "4"] * bool(cfg.steps) + ["--eval-steps", "2"] * bool(cfg.eval_steps)
     if getattr(cfg, "masks", "") == "official":  # they need a grid of 8 x 8
         toy += ["--patch-size", "4"]
+    toy += ["--arch", "conv"] * (cfg.arch == "conv")  # its poolings exist in no other network
     if cfg.init:  # the weights fix the network
         toy += ["--arch", cfg.arch, "--patch-size", str(cfg.patch_size), "--epochs", "1"]
     run_script(path, [*words, *toy, "--min-cooldown-steps", "1", "--save-every", "1"])

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from glob import glob
 from pathlib import Path
 
 import numpy as np
@@ -217,7 +218,7 @@ def finish(target, settings):
 def test_course_runs_every_exercise_and_redraws_every_picture(settings):
     settings |= {"FLAGS": "--device cpu --image-size 16", "STEPS": "3", "PICTURES": "img"}
     assert "--redundancy-weight 0" in finish("course", settings).stdout
-    assert set(os.listdir("img")) == set(os.listdir(ROOT / "docs/img"))
+    assert {*glob("*", root_dir="img")} == {*glob("*", root_dir=ROOT / "docs/img")}
 
 
 def test_course_uses_photographs_unless_it_is_given_shapes(planned):

@@ -15,8 +15,7 @@ import barlow
 import common
 import ijepa
 import plot
-import probe
-from small_data_ssl import data as datasets
+from small_data_ssl import data as datasets, scores
 from small_data_ssl.cli import InputError
 
 
@@ -128,7 +127,7 @@ def test_a_shipped_encoder_is_small_and_is_the_one_that_was_scored(method, data)
     path = ROOT / f"results/laptop/weights/{method}.pt"
     assert path.stat().st_size < 2.1e6
     rows = read_csv(ROOT / "results/laptop/probe.csv")
-    weights = f"x{probe.checksum(common.load_encoder(path))}"
+    weights = f"x{scores.checksum(common.load_encoder(path))}"
     assert {(r["method"], r["n"]) for r in rows if r["weights"] == weights} == {(method, "16000")}
     assert plot.main(["views", str(path), "--data", str(data)]).axes  # its script still fits it
 

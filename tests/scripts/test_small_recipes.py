@@ -31,7 +31,7 @@ def test_the_recipe_lies_over_the_defaults_and_under_typed_flags(method):
         "--arch tiny --no-colour --recipe small",
     ):
         typed = common.parse(script.Config, flags.split())  # one of them is the plain default
-        assert vars(typed) == vars(small) | {"arch": "tiny", "lr": 1}
+        assert vars(typed) == vars(small) | {"arch": "tiny", "colour": False}
 
 
 def test_a_copy_keeps_its_recipe_and_a_checkpoint_stores_the_values(data):
