@@ -56,24 +56,26 @@ def sprint(results: Path) -> Plan:
     """The Barlow thesis' own ViT, taught by the record's network. parts.csv has the comparisons."""
     yield Figure("record", results / "curves.png", "--score last", (results / "probe.csv",))
     seeds, sizes = plan.seeds("42 43 44"), plan.sizes("250 1000 4000 16000")
-    cifar, how = variable("CIFAR"), ["--protocol", "cifar10-barlow"]
     quiet = "--eval-every 0 --save-every 100000".split()
+    teach = [*f"--recipe small {CONV} --steps {plan.count('STEPS', 2400)}".split(), *quiet]
+    learn = ["--mirror", "--steps", plan.count("STEPS", 1500), *quiet]
+
+    def score(checkpoint: Path, pool: str, table: str = "parts.csv") -> plan.Command:
+        how = "--protocol", "cifar10-barlow", "--pool", pool
+        return probe(results, variable("CIFAR"), checkpoint, *how, table=table)
+
     for seed, n in product(seeds, sizes):
         teacher, run = folder(results, "teacher", n, seed), folder(results, "student", n, seed)
-        flags = f"--recipe small {CONV} --steps {plan.count('STEPS', 2400)}".split()
-        first = pretrain("frugal", n, seed, teacher, *flags, *quiet)
-        flags = ["--mirror", "--steps", str(plan.count("STEPS", 1500)), *quiet]
-        yield plan.after(
-            first, pretrain("student", n, seed, run, *flags, "--teacher", teacher / "final.pt")
-        )
-        yield probe(results, cifar, run / "final.pt", *how, "--pool", "mean")
-        yield probe(
-            results, cifar, teacher / "final.pt", *how, "--pool", "mirror", table="parts.csv"
-        )
+        first = pretrain("frugal", n, seed, teacher, *teach)
+        second = pretrain("student", n, seed, run, *learn, "--teacher", teacher / "final.pt")
+        yield plan.after(first, second)
+        yield score(final := run / "final.pt", "mean", "probe.csv")
+        yield score(teacher / "final.pt", "mirror")
         if os.getenv("VTAB"):  # only if given, as it is a large download
-            yield probe(
-                results, variable("VTAB"), run / "final.pt", "--standardize", table="tasks.csv"
-            )
+            yield probe(results, variable("VTAB"), final, "--standardize", table="tasks.csv")
+        if (seed, n) == (seeds[0], "4000"):  # one run also shows where the points come from
+            yield score(final, "cls")
+            yield from (score(run / "epoch_0000.pt", pool) for pool in ("mean", "cls"))
 
 
 # The demo's short runs need a faster teacher, and have time for a decoder or predictor of one block
@@ -165,9 +167,10 @@ def stored_figures(stored: Path, images: Path) -> Plan:
     flags = f"{CURVES} --task cifar10 --series {FIVE} frugal:Frugal 'pixels:raw pixels' patches"
     flags += " --size 5.6 4.8 --title 'A small ViT on a CPU: CIFAR-10 linear probe, three seeds'"
     yield Figure("curves", images / "curves.png", flags, (stored / "laptop/probe.csv",))
-    flags = "--score last --series 'frugal:our convolutional encoder' patches"
-    flags += " --title 'CIFAR-10 linear probe, three seeds'"
-    yield Figure("record", images / "record.png", flags, (stored / "record/probe.csv",))
+    flags = "--score last --series 'student:our ViT-Tiny' 'frugal:our convolutional encoder'"
+    flags += " patches --title 'CIFAR-10 linear probe'"
+    tables = stored / "sprint/probe.csv", stored / "record/probe.csv"
+    yield Figure("record", images / "record.png", flags, tables)
 
     runs = sorted(stored.glob("h100/*_seed*"))
     flags = f"--task cifar10 --series {FIVE} --size 5.6 4.8"

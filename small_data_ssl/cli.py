@@ -7,6 +7,7 @@ import math
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, field, fields, is_dataclass
 from pathlib import Path
@@ -160,7 +161,8 @@ def note(message: str) -> None:
 def progress(items: Iterable[Any] | None, title: str, leave: bool = False, **options: Any) -> Any:
     """A progress bar, which redraws less often when it goes to a file."""
     options |= {"mininterval": 0.2 if sys.stderr.isatty() else 3, "miniters": 1}
-    return tqdm(items, printable(title), leave=leave, disable=is_quiet(), **options)
+    is_worker = threading.current_thread() is not threading.main_thread()  # its caller has the bar
+    return tqdm(items, printable(title), leave=leave, disable=is_quiet() or is_worker, **options)
 
 
 def printable(text: object) -> str:
