@@ -132,6 +132,19 @@ def test_a_shipped_encoder_is_small_and_is_the_one_that_was_scored(method, data)
     assert plot.main(["views", str(path), "--data", str(data)]).axes  # its script still fits it
 
 
+def test_the_shipped_vit_is_the_one_that_was_scored_and_loads_into_timm():
+    encoder = common.load_encoder(path := ROOT / "results/sprint/student.pt")
+    rows = read_csv(path.with_name("tasks.csv"))
+    assert {r["n"] for r in rows if r["weights"] == f"x{scores.checksum(encoder)}"} == {"16000"}
+    shape = {"img_size": 64, "patch_size": 8, "global_pool": "avg", "fc_norm": False}
+    theirs = pytest.importorskip("timm").create_model(
+        "vit_tiny_patch16_224", num_classes=0, **shape
+    )
+    theirs.load_state_dict(torch.load(path)["encoder"])
+    images = torch.randn(2, 3, 64, 64)
+    torch.testing.assert_close(encoder(images), theirs(images), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("flags", ["", "--schedule cosine --patience 1"])
 def test_main_gives_back_the_final_weights_and_the_log(data, flags):
     for _ in ("trains", "has finished"):

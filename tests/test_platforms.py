@@ -16,6 +16,7 @@ from helpers import ROOT, load, read_csv, run_script, save, steer, toy_flags, tr
 from PIL import Image
 
 import common
+import probe
 from benchmarks import gpu_check
 from small_data_ssl import cli, machine
 from small_data_ssl.cli import InputError
@@ -75,6 +76,14 @@ def test_a_slow_knn_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr("tqdm.std.time", lambda: next(clock))
     common.features(common.ViT("micro", 8), torch.zeros(1000, 3, 8, 8, dtype=torch.uint8))
     assert "1/2" in capsys.readouterr().err
+
+
+def test_a_slow_probe_shows_one_bar_and_none_for_each_part(monkeypatch, capsys):
+    clock = iter(range(0, 10**6, 4))
+    monkeypatch.setattr("tqdm.std.time", lambda: next(clock))
+    probe.main("pixels --data shapes --max-images 1000 --epochs 1 --device cpu".split())
+    shown = capsys.readouterr().err
+    assert "1/2" in shown and "1/1 " not in shown
 
 
 def program(name, text):
