@@ -16,7 +16,6 @@ from helpers import ROOT, load, read_csv, run_script, save, steer, toy_flags, tr
 from PIL import Image
 
 import common
-import probe
 from benchmarks import gpu_check
 from small_data_ssl import cli, machine
 from small_data_ssl.cli import InputError
@@ -78,12 +77,13 @@ def test_a_slow_knn_shows_progress(monkeypatch, capsys):
     assert "1/2" in capsys.readouterr().err
 
 
-def test_a_slow_probe_shows_one_bar_and_none_for_each_part(monkeypatch, capsys):
-    clock = iter(range(0, 10**6, 4))
-    monkeypatch.setattr("tqdm.std.time", lambda: next(clock))
-    probe.main("pixels --data shapes --max-images 1000 --epochs 1 --device cpu".split())
-    shown = capsys.readouterr().err
-    assert "1/2" in shown and "1/1 " not in shown
+def test_a_worker_thread_draws_no_bar_inside_its_callers(capsys):
+    def work(part):
+        return [*cli.progress(part, "a part")]
+
+    assert [*machine.each_part(work, [[1], [2]], "cpu")] == [[1], [2]]
+    assert not capsys.readouterr().err
+    assert work([1]) and "a part" in capsys.readouterr().err
 
 
 def program(name, text):
