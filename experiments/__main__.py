@@ -3,7 +3,8 @@
     curves     the data-efficiency curves of the five methods and our own; needs a GPU (default)
     laptop     the same curves with a small ViT, on a CPU
     record     our best recipe, a small convolutional network, beside the Barlow thesis' curve
-    sprint     that thesis' own ViT, taught by the record's network on the same few images
+    sprint     that thesis' own ViT, taught by the record's network on the same few images;
+               sprint-long has a wider teacher and more updates
     demo       all five on generated shapes: offline, under ten minutes on two CPU cores
     own PATH   from your own images to an answer: which encoder, and would more images help
     course     the exercises and pictures of docs/course; METHODS picks a chapter
@@ -29,9 +30,9 @@ from small_data_ssl.disk import require_writable
 from small_data_ssl.own.outputs import RESULTS
 
 PAPERS = (*barlow_thesis.TARGETS, *ijepa_thesis.TARGETS, *critical_periods.TARGETS)
-OURS = ours.laptop, ours.record, ours.sprint, ours.demo, ours.course
+OURS = ours.laptop, ours.record, ours.sprint, ours.sprint_long, ours.demo, ours.course
 TARGETS = {f.__name__.replace("_", "-"): f for f in (*PAPERS, *OURS)}
-FOR_A_CPU = ("laptop", "record", "sprint", "demo", "own", "course", "periods")
+FOR_A_CPU = ("laptop", "record", "sprint", "sprint-long", "demo", "own", "course", "periods")
 
 
 def make_plan(target: str, arguments: list[str], results: Path) -> Plan:

@@ -31,7 +31,8 @@ def laptop(results: Path) -> Plan:
             yield probe(results, variable("VTAB"), *scored)
 
 
-CONV = "--arch conv --lr 8e-3 --min-crop 0.15 --max-crop 0.6 --mix 0 --no-mild"
+FOR_CONVS = "--lr 8e-3 --min-crop 0.15 --max-crop 0.6 --mix 0 --no-mild"
+CONV = f"--arch conv {FOR_CONVS}"
 
 
 def record(results: Path) -> Plan:
@@ -56,26 +57,46 @@ def sprint(results: Path) -> Plan:
     """The Barlow thesis' own ViT, taught by the record's network. parts.csv has the comparisons."""
     yield Figure("record", results / "curves.png", "--score last", (results / "probe.csv",))
     seeds, sizes = plan.seeds("42 43 44"), plan.sizes("250 1000 4000 16000")
-    quiet = "--eval-every 0 --save-every 100000".split()
-    teach = [*f"--recipe small {CONV} --steps {plan.count('STEPS', 2400)}".split(), *quiet]
-    learn = ["--mirror", "--steps", plan.count("STEPS", 1500), *quiet]
-
-    def score(checkpoint: Path, pool: str, table: str = "parts.csv") -> plan.Command:
-        how = "--protocol", "cifar10-barlow", "--pool", pool
-        return probe(results, variable("CIFAR"), checkpoint, *how, table=table)
-
     for seed, n in product(seeds, sizes):
-        teacher, run = folder(results, "teacher", n, seed), folder(results, "student", n, seed)
-        first = pretrain("frugal", n, seed, teacher, *teach)
-        second = pretrain("student", n, seed, run, *learn, "--teacher", teacher / "final.pt")
-        yield plan.after(first, second)
-        yield score(final := run / "final.pt", "mean", "probe.csv")
-        yield score(teacher / "final.pt", "mirror")
-        if os.getenv("VTAB"):  # only if given, as it is a large download
-            yield probe(results, variable("VTAB"), final, "--standardize", table="tasks.csv")
+        yield from taught_vit(results, n, seed, CONV, teacher_steps=2400, student_steps=1500)
         if (seed, n) == (seeds[0], "4000"):  # one run also shows where the points come from
-            yield score(final, "cls")
-            yield from (score(run / "epoch_0000.pt", pool) for pool in ("mean", "cls"))
+            run = folder(results, "student", n, seed)
+            yield by_the_thesis(results, run / "final.pt", "cls")
+            for pool in ("mean", "cls"):
+                yield by_the_thesis(results, run / "epoch_0000.pt", pool)
+
+
+def sprint_long(results: Path) -> Plan:
+    """The sprint with a wider teacher, which trains for longer if it has more images."""
+    yield Figure("record", results / "curves.png", "--score last", (results / "probe.csv",))
+    for seed, n in product(plan.seeds("42 43 44"), plan.sizes("1000 16000")):
+        batch, steps = (50, 3000) if n != "all" and int(n) <= 1000 else (100, 7000)
+        wide = f"--arch conv-wide {FOR_CONVS} --temperature 0.15 --batch-size {batch}"
+        yield from taught_vit(results, n, seed, wide, teacher_steps=steps, student_steps=1800)
+
+
+def taught_vit(
+    results: Path, n: str, seed: str, teacher_flags: str, teacher_steps: int, student_steps: int
+) -> Plan:
+    """One point of a sprint: the teacher, then the ViT, and then their scores."""
+    quiet = "--eval-every 0 --save-every 100000".split()
+    teach = f"--recipe small {teacher_flags} --steps {plan.count('STEPS', teacher_steps)}".split()
+    learn = ["--mirror", "--steps", plan.count("STEPS", student_steps), *quiet]
+    teacher, run = folder(results, "teacher", n, seed), folder(results, "student", n, seed)
+    first = pretrain("frugal", n, seed, teacher, *teach, *quiet)
+    second = pretrain("student", n, seed, run, *learn, "--teacher", teacher / "final.pt")
+    yield plan.after(first, second)
+    yield by_the_thesis(results, final := run / "final.pt", "mean", "probe.csv")
+    yield by_the_thesis(results, teacher / "final.pt", "mirror")
+    if os.getenv("VTAB"):  # only if given, as it is a large download
+        yield probe(results, variable("VTAB"), final, "--standardize", table="tasks.csv")
+
+
+def by_the_thesis(
+    results: Path, weights: Path, pool: str, table: str = "parts.csv"
+) -> plan.Command:
+    how = "--protocol", "cifar10-barlow", "--pool", pool
+    return probe(results, variable("CIFAR"), weights, *how, table=table)
 
 
 # The demo's short runs need a faster teacher, and have time for a decoder or predictor of one block

@@ -39,6 +39,7 @@ class Config(common.Config):
 
     teacher: str | None = flag(None, "the final.pt of a run with --arch conv")
     teacher_size: int | None = flag(None, "its images' side (default: as it was trained)", least=8)
+    teacher_arch: str = flag("conv", "its --arch, which is always read from --teacher")
     mirror: bool = flag(False, "learn the teacher's `mirror` feature, which ignores left and right")
     min_crop: float = flag(0.15, "a view covers at least this share of the image", least=0, most=1)
     mix: float = flag(0.3, "blend in up to this share of another image", least=0, most=1)
@@ -62,7 +63,8 @@ class Model(nn.Module):
         self.encoder = common.vit(cfg, pool="mean", sincos=True)
         common.whiten_patches(self.encoder)
         # `main` loads the teacher's weights. They are saved with the model from then on.
-        self.teacher = common.ConvNet(cfg.teacher_size or 32, "mirror" if cfg.mirror else "pca")
+        pool = "mirror" if cfg.mirror else "pca"
+        self.teacher = common.ConvNet(cfg.teacher_size or 32, pool, cfg.teacher_arch)
         self.teacher.requires_grad_(False).eval()
         self.to_feature = nn.Linear(self.encoder.width, self.teacher.width)
         self.to_map = nn.Linear(self.encoder.width, self.teacher.channels[-1])
@@ -106,6 +108,7 @@ def main(cfg: Config) -> common.Trained:
     device = common.setup(cfg)
     teacher = load_teacher(cfg)
     cfg.fill(teacher_size=teacher.image_size)
+    cfg.teacher_arch = teacher.arch  # so that fisher.py can build this model from the settings
     model = Model(cfg).to(device)
     model.teacher.load_state_dict(teacher.state_dict())
     opt = common.muon(model, cfg.lr, cfg.weight_decay)

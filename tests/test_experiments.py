@@ -73,7 +73,7 @@ def planned(monkeypatch, capsys):
 def test_every_command_of_a_plan_parses_and_scores_its_own_run(planned, target):
     jobs = planned(target)
     assert len({job[0].out for job in jobs}) == len(jobs) > 0
-    jobs = [job[target == "sprint" :] for job in jobs]  # its first run is the teacher
+    jobs = [job["sprint" in target :] for job in jobs]  # its first run is the teacher
     probes = [(job[0], cfg) for job in jobs for cfg in job if isinstance(cfg, probe.Config)]
     probes = [(run, cfg) for run, cfg in probes if "teacher" not in cfg.checkpoints[0]]
     scored = ((Path(cfg.checkpoints[0]), Path(run.out)) for run, cfg in probes)
@@ -269,16 +269,18 @@ def test_record(settings):
     assert "frugal, untrained" in table and Path("my runs/record/curves.png").exists()
 
 
-def test_sprint(settings):
+@pytest.mark.parametrize(("target", "teacher"), [("sprint", "conv"), ("sprint-long", "conv-wide")])
+def test_sprint(settings, target, teacher):
     settings |= {"SIZES": "8 16", "STEPS": "2", "FLAGS": "--device cpu --image-size 16", "VTAB": ""}
-    finish("sprint", settings)
-    rows = read_csv("my runs/sprint/probe.csv")
+    finish(target, settings)
+    rows = read_csv(f"my runs/{target}/probe.csv")
     assert [(r["method"], r["arch"], r["n"], r["pool"]) for r in rows] == [
         ("student", "tiny", n, "mean") for n in ("8", "16")
     ]
-    (panel,) = drawn(plot.main(["curves", "my runs/sprint/probe.csv"])).values()
-    assert [*panel["student"]] == [8, 16] and Path("my runs/sprint/curves.png").exists()
-    assert len(torch.load("my runs/sprint/student_n8_seed1/final.pt")["seen"]) == 8
+    (panel,) = drawn(plot.main(["curves", f"my runs/{target}/probe.csv"])).values()
+    assert [*panel["student"]] == [8, 16] and Path(f"my runs/{target}/curves.png").exists()
+    assert len(torch.load(f"my runs/{target}/student_n8_seed1/final.pt")["seen"]) == 8
+    assert {row["arch"] for row in read_csv(f"my runs/{target}/parts.csv")} == {teacher}
 
 
 @pytest.mark.slow

@@ -113,10 +113,12 @@ def test_a_convnets_features_are_a_half_whitened_pca_of_its_own_training_images(
     np.testing.assert_allclose(ours @ ours.T, theirs @ theirs.T, atol=0.01)
 
 
-def test_a_convnet_resumes_and_every_evaluator_reads_it(data):
-    unbroken = train(data, "unbroken", f"{CONV} --epochs 3")
-    train(data, "run", CONV)
-    run = train(data, "run", f"{CONV} --epochs 3")
+@pytest.mark.parametrize("arch", common.CONVS)
+def test_a_convnet_resumes_and_every_evaluator_reads_it(data, arch):
+    conv = f"{CONV} --arch {arch}"
+    unbroken = train(data, "unbroken", f"{conv} --epochs 3")
+    train(data, "run", conv)
+    run = train(data, "run", f"{conv} --epochs 3")
     assert_identical(*(torch.load(r / "final.pt")["encoder"] for r in (run, unbroken)))
     flags = ["--data", str(data), "--epochs", "1"]
     probe.main(["run/final.pt", "random", *flags, "--protocol", "cifar10-barlow", "finetune"])
@@ -128,9 +130,18 @@ def test_a_convnet_resumes_and_every_evaluator_reads_it(data):
     for estimator in ("batch", "image"):
         fisher.main(["run", "--batches", "2", "--estimator", estimator, "--out", "trace.csv"])
         assert float(read_csv("trace.csv")[0]["share_block_3"]) > 0
-    start = torch.load(train(data, "next", f"{CONV} --init run/final.pt") / "epoch_0000.pt")
+    start = torch.load(train(data, "next", f"{conv} --init run/final.pt") / "epoch_0000.pt")
     name = "blocks.2.0.weight"
     assert torch.equal(start["encoder"][name], torch.load(run / "final.pt")["encoder"][name])
+
+
+@pytest.mark.parametrize(
+    ("pool", "width"),
+    [("mean", 384), ("grid", 9 * (64 + 128 + 384)), ("pca", 192), ("mirror", 192)],
+)
+def test_the_wide_convnets_pca_is_no_wider(pool, width):
+    net = common.ConvNet(16, pool, "conv-wide")
+    assert net(torch.randn(2, 3, 16, 16)).shape[1] == net.width == width
 
 
 def test_convs_default_feature_tells_left_from_right_and_a_stored_one_is_as_it_was():

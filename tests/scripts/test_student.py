@@ -4,10 +4,11 @@ import shutil
 
 import pytest
 import torch
-from helpers import assert_identical, part, toy_teacher, train
+from helpers import assert_identical, part, read_csv, toy_teacher, train
 from torchvision.transforms.functional import resize
 
 import common
+import fisher
 from extras import student
 from small_data_ssl.cli import InputError
 
@@ -38,6 +39,17 @@ def test_the_teachers_weights_and_images_are_part_of_the_run(data):
     shutil.copy(teacher.with_name("epoch_0000.pt"), teacher)
     with pytest.raises(InputError, match="--teacher.*--restart"):
         train(data, flags=flags, method="extras.student")
+
+
+def test_a_wide_teacher_needs_no_flag_and_fisher_needs_no_teacher(data):
+    teacher = train(data, "teacher", f"{CONV} --arch conv-wide", "extras.frugal") / "final.pt"
+    flags = f"--teacher {teacher} --epochs 1 --schedule cosine --eval-every 0"
+    run = train(data, flags=flags, method="extras.student")
+    model = torch.load(run / "final.pt")["model"]
+    assert_identical(part(model, "teacher."), torch.load(teacher)["encoder"])
+    teacher.unlink()
+    fisher.main([str(run), "--batches", "2", "--out", "trace.csv"])
+    assert float(read_csv("trace.csv")[0]["share_block_3"]) > 0
 
 
 def test_a_vit_is_no_teacher(data, finished):
